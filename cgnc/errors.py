@@ -1,0 +1,18 @@
+"""The errors that users see as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used. Trying again will not help."""
+
+
+class JobError(RuntimeError):
+    """A job did not finish. What it finished is kept, and the same command resumes it."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest of `known`, or nothing when none is close."""
+    close = get_close_matches(word, list(known), n=4)
+    return f" Did you mean {', '.join(map(repr, close))}?" if close else ""

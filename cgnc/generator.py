@@ -1,0 +1,230 @@
+"""A generator: a network with its description, stored as one safetensors file."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from cgnc import networks, text
+from cgnc.classes import Classes, Target
+from cgnc.devices import best_device, upload
+from cgnc.errors import InputError
+
+FORMAT = 1
+MIN_SIZE = 16
+_GPU_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Description:
+    """Everything about a generator but its tensors."""
+
+    architecture: str
+    classes: Classes
+    """The label space that `targets` index."""
+    targets: tuple[int, ...]
+    prompts: tuple[str, ...]
+    eps: int = 16
+    """In 255ths."""
+    size: int = 224
+    """Side of the square images that it was trained for, in pixels."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the network."""
+    surrogates: dict[str, str | None] = field(default_factory=dict)
+    """Name and weight hash of each classifier that it, or a parent, was trained against."""
+    parent: str | None = None
+    """Hash of the generator that it was fine-tuned from."""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, float | None]] = field(default_factory=list)
+    """Its training curve."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes.names[target] for target in self.targets]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(replace(self, classes=self.classes.to_json())), "names": self.names, "format": FORMAT}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Description":
+        if stored["format"] > FORMAT:
+            raise InputError(f"This generator has format {stored['format']}, and needs a newer cgnc.")
+        fields = {name: value for name, value in stored.items() if name not in ("format", "names")}
+        lists = {name: tuple(fields[name]) for name in ("targets", "prompts")}
+        return cls(**{**fields, **lists, "classes": Classes.named(fields["classes"])})
+
+
+class Generator:
+    def __init__(self, description: Description, network: networks.Network) -> None:
+        self.description = description
+        self.network = network
+
+    @classmethod
+    def create(cls, description: Description, seed: int = 0) -> "Generator":
+        """An untrained generator."""
+        embeddings = text.embed(description.prompts)
+        conditions = torch.eye(len(embeddings)) if description.options.get("one_hot") else embeddings
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return cls(
+                description, networks.build(description.architecture, embeddings, conditions, description.options)
+            )
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.text.device
+
+    def to(self, device: torch.device | str) -> "Generator":
+        self.network.to(device)
+        self.weights_changed()
+        return self
+
+    def perturb(
+        self,
+        images: Tensor,
+        targets: Target | Sequence[Target] | Tensor,
+        eps: int | None = None,
+        sources: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Adversarial images, each within `eps` grey levels of its source.
+
+        `images` is uint8 [N, 3, H, W], and so is the result, on the same device. `targets` is one class, or one
+        per image: an index, a WordNet id or a name. With `sources`, sample i is made from `images[sources[i]]`,
+        and neighbouring samples of one image share work.
+
+            adversarial = generator.perturb(images, "sea lion")
+        """
+        eps = self.description.eps if eps is None else eps
+        require_pixels(images, eps)
+        rows = torch.arange(len(images)) if sources is None else torch.tensor(sources, dtype=torch.long)
+        slots = self._slots(targets, len(rows))
+        result = images.new_empty((len(rows), *images.shape[2:], 3)).permute(0, 3, 1, 2)
+        batch = _GPU_BATCH if self.device.type == "cuda" else self.network.cpu_batch
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            for start in range(0, len(rows), batch):
+                part = slice(start, start + batch)
+                distinct, of = rows[part].unique_consecutive(return_inverse=True)
+                pixels, of = upload(images[distinct], self.device).float(), upload(of, self.device)
+                result[part] = bounded(pixels[of], self._frozen(pixels / 255, slots[part], of).mul_(eps), eps)
+        return result.contiguous() if images.is_contiguous() else result
+
+    def prompts_for(self, targets: Sequence[int], given: Mapping[int, str]) -> list[str]:
+        known = dict(zip(self.description.targets, self.description.prompts)) | dict(given)
+        return [known.get(target) or self.description.classes.prompt(target) for target in targets]
+
+    def child(self, target: int, prompt: str | None = None, embedding: Tensor | None = None) -> "Generator":
+        """A generator for one class, to fine-tune. A class that is new starts from what its prompt has in common with the others."""
+        own = self.description
+        prompt = prompt or self.prompts_for([target], {})[0]
+        if (target, prompt) in zip(own.targets, own.prompts):
+            network = self.network.of_slot(own.targets.index(target))
+        else:
+            network = self.network.of_text(text.embed([prompt]) if embedding is None else embedding)
+        return Generator(replace(own, targets=(target,), prompts=(prompt,), parent=self.hash, history=[]), network)
+
+    @cached_property
+    def hash(self) -> str:
+        """Of what decides its output. How it came about, such as the time it took, is left out."""
+        own = self.description
+        return digest(
+            self.network.state_dict(), json.dumps([own.architecture, own.options, own.targets, own.eps], sort_keys=True)
+        )
+
+    def weights_changed(self) -> None:
+        """Forget what was derived from the weights. Call it after training `network` yourself."""
+        for name in ("hash", "_frozen"):
+            self.__dict__.pop(name, None)
+
+    def to_bytes(self) -> bytes:
+        return pack(self.network.state_dict(), self.description.to_json())
+
+    def save(self, path: str | PathLike[str]) -> None:
+        Path(path).write_bytes(self.to_bytes())
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str) -> "Generator":
+        """On the CPU. `name` is for error messages."""
+        tensors, stored = unpack(data, name)
+        if "architecture" not in stored:
+            raise InputError(f"{name} is a training checkpoint, not a generator.")
+        description = Description.from_json(stored)
+        with torch.random.fork_rng(devices=[]):
+            # A fine-tuned one-hot network keeps its parent's width of condition.
+            network = networks.build(
+                description.architecture, tensors["text"], tensors["conditions"], description.options
+            )
+        network.load_state_dict(tensors)
+        return cls(description, network.eval())
+
+    @cached_property
+    def _frozen(self) -> Callable[..., Tensor]:
+        return self.network.frozen()
+
+    def _slots(self, targets: Any, count: int) -> Tensor:
+        targets = targets.tolist() if hasattr(targets, "tolist") else targets
+        wanted = [targets] * count if isinstance(targets, int | str) else list(targets)
+        if len(wanted) != count:
+            raise InputError(f"Give one target, or one per image: there are {len(wanted)} for {count} images.")
+        own = self.description
+        slots = {}
+        for target in set(wanted):
+            index = own.classes.find(target)
+            if index not in own.targets:
+                listed = ", ".join(own.names[:20]) + (", ..." if len(own.names) > 20 else "")
+                raise InputError(f"This generator was not trained for {own.classes.names[index]!r}. It has {listed}.")
+            slots[target] = own.targets.index(index)
+        return torch.tensor([slots[target] for target in wanted], dtype=torch.long)
+
+
+def require_pixels(images: Any, eps: int) -> None:
+    if not isinstance(images, Tensor) or images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
+        found = f"{images.dtype} {list(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
+        raise InputError(f"Images must be a uint8 tensor [N, 3, H, W], not {found}.")
+    if min(images.shape[2:]) < MIN_SIZE:
+        raise InputError(f"Images must be at least {MIN_SIZE} px a side, not {list(images.shape[2:])}.")
+    if not 0 <= eps <= 255 or eps != int(eps):
+        raise InputError(f"eps is a whole number of 255ths, such as 16, not {eps}.")
+
+
+def bounded(pixels: Tensor, delta: Tensor, eps: int) -> Tensor:
+    """The one place that bounds a sample: whole grey levels, at most `eps` of them. It overwrites `delta`."""
+    return delta.nan_to_num_().round_().clamp_(-eps, eps).add_(pixels).clamp_(0, 255)
+
+
+def load(path: str | PathLike[str], device: torch.device | str | None = None) -> Generator:
+    """Open a generator file, on CUDA when there is one. It needs neither CLIP nor the network."""
+    return Generator.from_bytes(Path(path).read_bytes(), str(path)).to(device or best_device())
+
+
+def pack(tensors: Mapping[str, Tensor], about: dict[str, Any]) -> bytes:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    return safetensors.torch.save(plain, metadata={"cgnc": json.dumps(about, sort_keys=True)})
+
+
+def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        tensors = safetensors.torch.load(data)
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        return tensors, json.loads(header["__metadata__"]["cgnc"])
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(
+            f"{name} is not a whole cgnc file ({error}). For a checkpoint of the CGNC authors, use `cgnc import`."
+        ) from error
+
+
+def digest(tensors: Mapping[str, Tensor], salt: str = "") -> str:
+    """16 hex digits that identify weights, whatever file format they came in."""
+    sha = hashlib.sha256(salt.encode())
+    for name in sorted(tensors):
+        sha.update(name.encode())
+        sha.update(tensors[name].detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return sha.hexdigest()[:16]

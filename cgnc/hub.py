@@ -1,0 +1,18 @@
+"""Load from the Hugging Face cache without asking the hub."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+from unittest.mock import patch
+
+T = TypeVar("T")
+
+
+def cached_first(load: Callable[[], T]) -> T:
+    """Only a model that is not cached goes to the network.
+
+    The hub's client would ask about every cached file, from every worker, and could swap weights in mid-job.
+    """
+    with suppress(Exception), patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return load()
+    return load()

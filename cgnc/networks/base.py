@@ -1,0 +1,62 @@
+"""What every generator network offers."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor, nn
+
+from cgnc.devices import upload
+from cgnc.errors import InputError
+
+Index = Tensor | slice
+EACH = slice(None)
+
+
+class Network(nn.Module):
+    """Maps images in [0, 1] and one slot each to perturbations in [-1, 1], in units of eps.
+
+    A slot is a position in the generator's list of targets, and so a row of `text`. Slots stay on the CPU.
+    `forward(images, slots, of)` makes sample i from `images[of[i]]`, and does once what depends on the image alone.
+    """
+
+    cpu_batch = 8
+    """Samples per inference call on a CPU: as many as keep the activations in cache."""
+
+    text: Tensor
+    conditions: Tensor
+
+    def __init__(self, text: Tensor, conditions: Tensor, one_hot: bool = False) -> None:
+        """`conditions` is what the layers see of each target: `text` again, or with `one_hot` a row of the identity."""
+        super().__init__()
+        self.register_buffer("text", text.clone())
+        self.register_buffer("conditions", conditions.clone())
+        self.one_hot = one_hot
+
+    def condition(self, slots: Tensor) -> Tensor:
+        return self.conditions[upload(slots, self.conditions.device)]
+
+    def parameter_groups(self, learning_rate: float, weight_decay: float) -> list[dict[str, Any]]:
+        return [{"params": list(self.parameters()), "lr": learning_rate, "weight_decay": weight_decay}]
+
+    def frozen(self) -> Callable[..., Tensor]:
+        """The same function as in eval mode, made fast for inference. Later training does not change it."""
+        return deepcopy(self).eval().requires_grad_(False)
+
+    def of_slot(self, slot: int) -> "Network":
+        """A copy for one of its targets."""
+        return self._single(self.text[slot : slot + 1], self.conditions[slot : slot + 1])
+
+    def of_text(self, text: Tensor) -> "Network":
+        """A copy for one new target, [1, 512], which starts from what this network knows."""
+        self.require_text()
+        return self._single(text.to(self.text), text.to(self.text))
+
+    def require_text(self) -> None:
+        if self.one_hot:
+            raise InputError("A generator with a one-hot condition knows only the targets that it was trained on.")
+
+    def _single(self, text: Tensor, condition: Tensor) -> "Network":
+        network = deepcopy(self)
+        network.text, network.conditions = text.clone(), condition.clone()
+        return network

@@ -1,0 +1,222 @@
+"""The one training loop: for every architecture, for many targets or one, on one process or several."""
+
+import hashlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from cgnc import views
+from cgnc.classifier import Classifier
+from cgnc.devices import autocast, upload
+from cgnc.errors import JobError
+from cgnc.generator import Generator, pack, unpack
+from cgnc.losses import LOSSES, Loss
+from cgnc.masks import patch_mask, patch_side
+from cgnc.recipe import Budget, Recipe
+
+REPORT_SECONDS = 1.0
+MOST_CURVE_POINTS = 20
+_EVALUATION_SHARE = 0.02
+"""Held-out scoring takes about this share of the views."""
+
+
+class Diverged(JobError):
+    pass
+
+
+@dataclass
+class State:
+    step: int = 0
+    seconds: float = 0.0
+    progress: float = 0.0
+    """Through the schedule, from 0 to 1."""
+    loss: float | None = None
+    held_out: float | None = None
+    """Latest targeted success of the held-out photos, on the surrogates."""
+    history: list[dict[str, float | None]] = field(default_factory=list)
+    data: Any = None
+    """The caller's place in its stream of photos, which checkpoints keep."""
+
+
+class Training:
+    """Trains `generator` in place, on the surrogates' device.
+
+    With `workers` above 1, each rank of the default process group passes its own `rows` of every global batch.
+
+        training = Training(generator, [Classifier("resnet50.tv_in1k").tuned(True)], PRESETS["fast"].train, Budget(steps=500))
+        for state in training.run(batches):
+            print(state.progress, state.loss)
+    """
+
+    def __init__(
+        self,
+        generator: Generator,
+        surrogates: Sequence[Classifier],
+        recipe: Recipe,
+        budget: Budget,
+        seed: int = 0,
+        rank: int = 0,
+        workers: int = 1,
+        loss: Loss | None = None,
+    ) -> None:
+        self.generator, self.surrogates, self.recipe, self.budget = generator, surrogates, recipe, budget
+        self.seed, self.rank, self.workers = seed, rank, workers
+        self.rows = slice(recipe.batch * rank // workers, recipe.batch * (rank + 1) // workers)
+        self.device = surrogates[0].device
+        self.network = generator.to(self.device).network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.loss = loss or LOSSES[recipe.loss]
+        self.targets = torch.tensor(generator.description.targets)
+        # Decay is per view of a class, so that a rarely drawn class does not fade between its turns.
+        decay = recipe.weight_decay * recipe.batch / len(self.targets)
+        groups = self.network.parameter_groups(recipe.learning_rate, decay)
+        self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0)
+        self._rates = [group["lr"] for group in groups]
+        self.state = State()
+
+    def run(self, batches: Iterator[tuple[Tensor, Any]], held_out: Tensor | None = None) -> Iterator[State]:
+        """Take uint8 photos, each batch with the stream's place after it, until the budget is spent.
+
+        Yields about once a second and at the end, always with finite weights, so that the caller may checkpoint.
+        """
+        state = self.state
+        started = time.monotonic() - state.seconds
+        reported, losses = state.seconds, []
+        while state.progress < 1:
+            photos, state.data = next(batches)
+            losses.append(self._step(photos))
+            state.step, state.seconds = state.step + 1, self._agreed(time.monotonic() - started)
+            state.progress = self.budget.progress(state.step, state.seconds)
+            scoring = self._scoring_is_due(held_out)
+            if scoring or state.seconds - reported >= REPORT_SECONDS:
+                # The only place where the host waits for a GPU.
+                state.loss = torch.stack(losses).mean().item()
+                if not math.isfinite(state.loss + sum(p.detach().sum() for p in self.network.parameters())):
+                    raise Diverged(f"The loss or the weights stopped being finite by step {state.step}.")
+                reported, losses = state.seconds, []
+                if scoring:
+                    self._record(held_out)
+                yield state
+        self.network.eval()
+        self.generator.description = replace(self.generator.description, history=state.history)
+        self.generator.weights_changed()
+
+    def checkpoint(self) -> bytes:
+        tensors = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
+        for number, moments in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser.{number}.{name}": tensor for name, tensor in moments.items()}
+        return pack(tensors, asdict(self.state))
+
+    def resume(self, checkpoint: bytes, name: str) -> None:
+        tensors, state = unpack(checkpoint, name)
+        moments: dict[int, dict[str, Tensor]] = {}
+        for key in [key for key in tensors if key.startswith("optimiser.")]:
+            _, number, kind = key.split(".")
+            moments.setdefault(int(number), {})[kind] = tensors.pop(key)
+        self.network.load_state_dict({key.removeprefix("network."): tensor for key, tensor in tensors.items()})
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+        self.state = State(**state)
+
+    def _step(self, photos: Tensor) -> Tensor:
+        recipe, progress, own = self.recipe, self.state.progress, self.generator.description
+        for group, rate in zip(self.optimiser.param_groups, self._rates):
+            group["lr"] = rate * recipe.rate_at(progress)
+        slots = self._slots()[self.rows]
+        targets = upload(self.targets[slots], self.device)
+        self.network.train()
+        self.optimiser.zero_grad()
+        total = torch.zeros((), device=self.device)
+        # Every draw follows from the step, so that a resumed run is the unbroken one. Dropout uses torch's own stream.
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(self._seed("step", self.state.step, self.rank))
+            zoom = self._seed("zoom", self.state.step) / 2**56
+            whole = not all(surrogate.takes_crops for surrogate in self.surrogates)
+            for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, progress, whole, zoom):
+                with autocast(self.device):
+                    delta = self.network(view.images, slots) * (own.eps / 255)
+                if recipe.mask_ratio:
+                    mask = patch_mask(
+                        len(delta), delta.shape[2], delta.shape[3], recipe.mask_ratio, patch_side(own.size)
+                    )
+                    delta = delta * upload(mask, self.device)
+                adversarial = (view.images + delta).clamp(0, 1)
+                each = [self.loss(view.logits(adversarial, surrogate), targets) for surrogate in self.surrogates]
+                loss = torch.stack(each).mean(0).sum() / recipe.batch
+                # One view at a time, so that only one view's activations are held.
+                loss.backward()
+                total += loss.detach()
+        if self.workers > 1:
+            total = self._sum_over_ranks(total)
+        self.optimiser.step()
+        return total
+
+    def _slots(self) -> Tensor:
+        """Dealt from shuffled decks of the targets, so that each class gets the same share."""
+        batch, count = self.recipe.batch, len(self.targets)
+        first = self.state.step * batch
+        decks = range(first // count, (first + batch - 1) // count + 1)
+        dealt = [
+            torch.randperm(count, generator=torch.Generator().manual_seed(self._seed("deck", deck))) for deck in decks
+        ]
+        return torch.cat(dealt)[first % count :][:batch]
+
+    def _seed(self, *parts: object) -> int:
+        return int.from_bytes(hashlib.sha256(repr((self.seed, *parts)).encode()).digest()[:7])
+
+    def _sum_over_ranks(self, loss: Tensor) -> Tensor:
+        parameters = [p for p in self.network.parameters() if p.requires_grad]
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        flat = torch.cat([loss[None], *(gradient.flatten() for gradient in gradients)])
+        distributed.all_reduce(flat)
+        for parameter, gradient, summed in zip(parameters, gradients, flat[1:].split([p.numel() for p in parameters])):
+            parameter.grad = gradient.copy_(summed.view(parameter.shape))
+        return flat[0].clone()
+
+    def _agreed(self, seconds: float) -> float:
+        """Rank 0's clock, where time sets the schedule: ranks that stop at different steps hang."""
+        if self.workers == 1 or self.budget.steps:
+            return seconds
+        shared = torch.tensor(seconds, dtype=torch.float64, device=self.device)
+        distributed.broadcast(shared, 0)
+        return shared.item()
+
+    @property
+    def views_seen(self) -> int:
+        return self.state.step * self.recipe.batch * len(self.recipe.views)
+
+    def _scoring_is_due(self, held_out: Tensor | None) -> bool:
+        last = self.state.history[-1] if self.state.history else {}
+        cost = 0 if held_out is None else 2 * len(held_out)
+        return self.state.progress >= 1 or (
+            self.state.progress - (last.get("progress") or 0) >= 1 / MOST_CURVE_POINTS
+            and (self.views_seen - (last.get("views") or 0)) * _EVALUATION_SHARE >= cost
+        )
+
+    def _record(self, held_out: Tensor | None) -> None:
+        state = self.state
+        if held_out is not None and self.rank == 0:
+            state.held_out = sum(success(self.generator, held_out, one) for one in self.surrogates) / len(
+                self.surrogates
+            )
+        point = {
+            "step": state.step,
+            "views": self.views_seen,
+            "seconds": round(state.seconds, 1),
+            "progress": state.progress,
+        }
+        state.history.append(point | {"loss": state.loss, "held_out": state.held_out})
+
+
+def success(generator: Generator, photos: Tensor, judge: Classifier) -> float:
+    """Targeted success of uint8 photos, each towards one target, spread evenly over the generator's."""
+    own = generator.description
+    targets = torch.tensor(own.targets)[
+        torch.arange(len(photos)) * max(1, len(own.targets) // len(photos)) % len(own.targets)
+    ]
+    generator.weights_changed()
+    adversarial = generator.perturb(views.centre(photos, own.size), targets)
+    return (judge.score(adversarial, targets).prediction == targets).float().mean().item()

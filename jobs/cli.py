@@ -1,0 +1,219 @@
+"""The `cgnc` command. Each subcommand calls the function of its name in `pipeline`, and prints the result."""
+
+import os
+import signal
+import sys
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+import pipeline
+from cgnc.errors import InputError, JobError
+from schemas import configs
+
+app = App(
+    name="cgnc",
+    help="Targeted adversarial datasets, for testing and hardening image classifiers.",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    help_format="plaintext",
+)
+
+FLAGS = Parameter(name="*")
+Data = Annotated[list[str], Parameter(help="Shards, a folder of images, or Parquet: a path, URL, glob or brace range.")]
+Dataset = Annotated[str, Parameter(help="The folder that generate or run wrote.")]
+Out = Annotated[str, Parameter(help="Where to write: a path or a URL. The same command again resumes it.")]
+Config = Annotated[str | None, Parameter(help="A TOML file with any of these options. Flags win over it.")]
+Format = Literal["table", "csv", "json", "markdown", "latex"]
+
+
+@app.command(sort_key=0)
+def demo(*, out: Out = "cgnc-demo", address: str | None = None) -> None:
+    """Run the whole pipeline in a few minutes, on bundled photos."""
+    _show_run(pipeline.demo(out, address=address))
+
+
+@app.command(sort_key=1)
+def run(
+    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.RunConfig | None, FLAGS] = None
+) -> None:
+    """Train, fine-tune, generate and report."""
+    _show_run(pipeline.run(data, out, **_given(options, config)))
+
+
+@app.command(sort_key=2)
+def train(
+    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.TrainConfig | None, FLAGS] = None
+) -> None:
+    """Train one generator for many targets."""
+    _show(pipeline.train(data, out, **_given(options, config)))
+
+
+@app.command(sort_key=3)
+def finetune(
+    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.FinetuneConfig | None, FLAGS] = None
+) -> None:
+    """Fine-tune one generator per class, with masks (MFT)."""
+    _show(pipeline.finetune(data, out, **_given(options, config)))
+
+
+@app.command(sort_key=4)
+def generate(
+    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.GenerateConfig | None, FLAGS] = None
+) -> None:
+    """Make adversarial samples, and score them on victims."""
+    _show(pipeline.generate(data, out, **_given(options, config)))
+
+
+@app.command(sort_key=5)
+def evaluate(
+    dataset: Dataset, /, *, config: Config = None, options: Annotated[configs.EvaluateConfig | None, FLAGS] = None
+) -> None:
+    """Add victims and defences to a dataset."""
+    _show(pipeline.evaluate(dataset, **_given(options, config)))
+
+
+@app.command(sort_key=6)
+def stats(
+    datasets: list[str],
+    /,
+    *,
+    format: Format = "table",
+    config: Config = None,
+    options: Annotated[configs.StatsConfig | None, FLAGS] = None,
+) -> None:
+    """Success rates of one or more datasets, with 95% intervals."""
+    from pipeline.analysis.formats import RATES, render
+
+    table = pipeline.stats(datasets, **_given(options, config))
+    print(render(table, format, RATES))
+    if not len(table):
+        print("No rows: no victim has been scored (see evaluate), or the filters leave none.", file=sys.stderr)
+    elif format == "table" and "success" in table.column_names:
+        print(
+            "\nsuccess (95% interval: low, high), top5 and fooling are shares of samples; clean_accuracy, of labelled."
+        )
+
+
+@app.command(sort_key=7)
+def sql(dataset: Dataset, query: str, /, *, format: Format = "table") -> None:
+    """Query sources, samples, transfers, skipped, classes and generators with DuckDB."""
+    from pipeline.analysis.formats import render
+
+    print(render(pipeline.sql(dataset, query), format))
+
+
+@app.command(sort_key=8)
+def report(
+    dataset: Dataset, /, *, out: Annotated[str | None, Parameter(help="Default: DATASET/report.html.")] = None
+) -> None:
+    """Write one HTML page that works offline."""
+    print(pipeline.report(dataset, out))
+
+
+@app.command(sort_key=9)
+def export(
+    dataset: Dataset,
+    /,
+    *,
+    out: Out,
+    config: Config = None,
+    options: Annotated[configs.ExportConfig | None, FLAGS] = None,
+) -> None:
+    """Write training data: WebDataset shards or an image folder."""
+    _show(pipeline.export(dataset, out, **_given(options, config)))
+
+
+@app.command(sort_key=10)
+def verify(dataset: Dataset, /) -> None:
+    """Check a dataset's files, counts, joins and bound."""
+    faults = pipeline.verify(dataset)
+    print("\n".join(faults) or "No faults.")
+    if faults:
+        sys.exit(1)
+
+
+@app.command(sort_key=11)
+def status(folder: str, /) -> None:
+    """Show whether a job is running, finished or dead, from its files."""
+    for job in pipeline.status(folder):
+        print("{folder}: {command} {state}, {percent}%, {seconds_ago} s ago. {detail}".format(**job).strip())
+
+
+@app.command(sort_key=12)
+def pack(
+    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.PackConfig | None, FLAGS] = None
+) -> None:
+    """Turn any input into WebDataset shards."""
+    _show(pipeline.pack(data, out, **_given(options, config)))
+
+
+@app.command(name="import", sort_key=13)
+def import_checkpoint(
+    checkpoint: str,
+    /,
+    *,
+    out: Annotated[str, Parameter(help="The .safetensors file to write.")],
+    config: Config = None,
+    options: Annotated[configs.ImportConfig | None, FLAGS] = None,
+) -> None:
+    """Turn a checkpoint of the CGNC authors into a generator."""
+    _show(pipeline.import_checkpoint(checkpoint, out, **_given(options, config)))
+
+
+def _given(options: configs.Options | None, config: str | None) -> dict[str, Any]:
+    return {"config": config} | (options.model_dump(exclude_unset=True) if options else {})
+
+
+def _show(result: dict[str, Any], indent: str = "") -> None:
+    for name, value in result.items():
+        if isinstance(value, dict):
+            print(f"{indent}{name}:")
+            _show(value, indent + "  ")
+        else:
+            print(f"{indent}{name}: {', '.join(map(str, value)) if isinstance(value, list) else value}")
+
+
+def _show_run(result: dict[str, Any]) -> None:
+    from pipeline.analysis.formats import RATES, render
+
+    if "report" not in result:  # A dry run.
+        _show(result)
+        return
+    dataset = result["generate"]["dataset"]
+    if len(table := pipeline.stats(dataset, by="victim,kind")):
+        print(render(table, "table", RATES), end="\n\n")
+    for row in pipeline.stats(dataset, by="none").to_pylist():
+        if not row["is_surrogate"] and row.get("defence", "none") == "none":
+            print("Mean black-box targeted success: {success:.1%} ({low:.1%} to {high:.1%})".format(**row))
+    _show({"Dataset": dataset, "Report": result["report"]})
+
+
+def main() -> None:
+    try:
+        app(exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        from pipeline.settings import explain
+
+        cause = error.__cause__
+        _fail(explain(cause, "option") if isinstance(cause, ValidationError) else str(error), 2)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except InputError as error:
+        _fail(str(error), 2)
+    except KeyboardInterrupt:
+        _fail("Interrupted. Run the same command again to go on.", 128 + signal.SIGINT)
+    except Exception as error:
+        # Storage and its credentials are the user's to fix. Anything else is our bug, and keeps its traceback.
+        if not isinstance(error, JobError | OSError) and "botocore" not in type(error).__module__:
+            raise
+        _fail(str(error), 1)
+
+
+def _fail(message: str, code: int) -> None:
+    from pipeline.storage import redacted
+
+    print(f"cgnc: {redacted(message)}", file=sys.stderr)
+    sys.exit(code)

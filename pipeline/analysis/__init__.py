@@ -1,0 +1,1 @@
+"""Questions about a dataset. Nothing here imports torch or Ray."""

@@ -1,0 +1,95 @@
+"""The report's examples, and the image quality of a spread of samples."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+from PIL import Image
+
+from pipeline import storage
+from pipeline.analysis.sql import connect, scan
+from pipeline.dataset.layout import Dataset, unit_of
+from pipeline.sources.images import Pixels, decode_stored
+
+EXAMPLES = 12
+QUALITY_SAMPLES = 48
+_UNITS = 4
+_SHOWN_PX = 224
+
+
+@dataclass(frozen=True)
+class Example:
+    row: dict[str, Any]
+    """Its columns in `samples`, its source's `key`, and each victim's `predictions`."""
+    source: Pixels
+    sample: Pixels
+
+    def pictures(self) -> list[bytes]:
+        """Clean, the perturbation stretched to the full range, and adversarial."""
+        amplified = 127.5 + (self.sample.astype(np.float32) - self.source) * (127.5 / self.row["eps"])
+        return [_picture(pixels) for pixels in (self.source, amplified.clip(0, 255).astype(np.uint8), self.sample)]
+
+    def ssim(self) -> float:
+        from skimage.metrics import structural_similarity
+
+        return structural_similarity(
+            self.source, self.sample, channel_axis=2, gaussian_weights=True, use_sample_covariance=False
+        )
+
+
+def examples(dataset: Dataset) -> list[Example]:
+    """Samples of a few units, in an order that no outcome decides, with as many different sources first as there are."""
+    stored = dataset.names("samples")
+    units = stored[:: max(1, len(stored) // _UNITS)][:_UNITS]
+    transfers = [name for name in dataset.names("transfers") if unit_of(name) in units and name.endswith("-none")]
+    with connect(dataset) as database:
+        rows = (
+            database.execute(
+                f"""SELECT sample_id, source_id, s.label, target, generator, eps, key, predictions, coalesce(fooled, 0) AS fooled
+                FROM {scan(dataset, "samples", units)} s
+                JOIN (SELECT source_id, key FROM {scan(dataset, "sources", units)}) USING (source_id)
+                LEFT JOIN (
+                    SELECT sample_id, avg(success::INT) FILTER (NOT is_surrogate) AS fooled,
+                        list({{victim: victim, white: is_surrogate, clean: clean_pred, adv: adv_pred, success: success}}
+                             ORDER BY is_surrogate, victim) AS predictions
+                    FROM {scan(dataset, "transfers", transfers)} GROUP BY ALL) USING (sample_id)
+                ORDER BY row_number() OVER (PARTITION BY source_id ORDER BY sample_id), sample_id LIMIT {QUALITY_SAMPLES}"""
+            )
+            .to_arrow_table()
+            .to_pylist()
+        )
+    sources = _images(dataset, "sources", units, "source_id", {row["source_id"] for row in rows})
+    samples = _images(dataset, "samples", units, "sample_id", {row["sample_id"] for row in rows})
+    return [Example(row, sources[row["source_id"]], samples[row["sample_id"]]) for row in rows]
+
+
+def shown(candidates: list[Example]) -> list[Example]:
+    """Two thirds that fooled most black-box victims and one third that did not, where there are enough of each."""
+    failures = [one for one in candidates if one.row["fooled"] < 0.5]
+    successes = [one for one in candidates if one.row["fooled"] >= 0.5][: EXAMPLES - min(len(failures), EXAMPLES // 3)]
+    return (successes + failures)[:EXAMPLES]
+
+
+def _images(dataset: Dataset, table: str, units: list[str], column: str, wanted: set[str]) -> dict[str, Pixels]:
+    """Reads only the row groups that hold one of `wanted`."""
+    found = {}
+    for unit in units:
+        with storage.opened(dataset.file(table, unit), cache_type="none") as raw:
+            file = pq.ParquetFile(raw)
+            for group in range(file.num_row_groups):
+                ids = file.read_row_group(group, [column])[column].to_pylist()
+                if wanted.intersection(ids):
+                    cells = file.read_row_group(group, ["image"])["image"]
+                    found |= {
+                        one: decode_stored(cell["bytes"].as_py()) for one, cell in zip(ids, cells) if one in wanted
+                    }
+    return found
+
+
+def _picture(pixels: Pixels) -> bytes:
+    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((_SHOWN_PX, _SHOWN_PX))
+    image.save(buffer, "WEBP", lossless=True, method=0)
+    return buffer.getvalue()

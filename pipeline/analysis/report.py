@@ -1,0 +1,86 @@
+"""`report`: one HTML file that works offline."""
+
+import base64
+from collections import defaultdict
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from cgnc.errors import InputError
+from pipeline import storage
+from pipeline.analysis import gallery
+from pipeline.analysis.charts import training_curves
+from pipeline.analysis.formats import cell
+from pipeline.analysis.sql import sql
+from pipeline.analysis.stats import stats
+from pipeline.dataset.layout import Dataset
+
+_MOST_TARGETS = 40
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader("pipeline.analysis", "."), autoescape=True, undefined=jinja2.StrictUndefined
+)
+_PAGES.filters["percent"] = lambda value: cell(None if value is None else float(value), percent=True) or "n/a"
+_PAGES.filters["data"] = lambda content, kind: f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def report(dataset: storage.Location, out: storage.Location | None = None) -> str:
+    """Write the page, by default as report.html in the dataset's folder, and return where it is."""
+    opened = Dataset.open(dataset)
+    url = storage.absolute(out) if out else storage.join(opened.url, "report.html")
+    if not url.lower().endswith((".html", ".htm")):
+        raise InputError(f"--out names the page, and must end in .html, not {storage.redacted(url)}.")
+    plan = opened.plan
+
+    def rows(**options: Any) -> list[dict[str, Any]]:
+        return stats(opened.url, **options).to_pylist()
+
+    by_victim = rows(by="victim,defence")
+    kinds = {generator.kind for generator in plan.generators}
+    paired = []
+    with suppress(InputError):  # The two kinds may share no target.
+        paired = _undefended(rows(by="victim", compare="kind")) if {"base", "mft"} <= kinds else []
+    examples = gallery.examples(opened)
+    totals = "count(*) AS samples, max(linf) AS linf, avg(psnr) FILTER (isfinite(psnr)) AS psnr"
+    counts = "(SELECT count(*) FROM sources) AS sources, (SELECT count(*) FROM skipped) AS skipped"
+    page = _PAGES.get_template("report.html.j2").render(
+        plan=plan,
+        name=lambda index: "unknown" if index is None else "another class" if index < 0 else plan.class_names[index],
+        totals=sql(opened.url, f"SELECT {totals}, {counts} FROM samples").to_pylist()[0],
+        surrogates=sorted({name for generator in plan.generators for name in generator.surrogates}),
+        overall={row["is_surrogate"]: row for row in _undefended(rows(by="none"))},
+        by_victim=sorted(_undefended(by_victim), key=lambda row: row["is_surrogate"]),
+        heat=_grid(_undefended(rows(by="victim,target")), "target"),
+        defences=_grid(by_victim, "defence") if len({row["defence"] for row in by_victim}) > 1 else None,
+        paired=sorted(
+            (row for row in paired if (row["first"], row["second"]) == ("base", "mft")),
+            key=lambda row: row["is_surrogate"],
+        ),
+        curves=training_curves(plan.generators),
+        ssim=fmean(example.ssim() for example in examples) if examples else None,
+        ssim_samples=len(examples),
+        examples=gallery.shown(examples),
+        victims=opened.victims(),
+    )
+    storage.publish(url, page.encode())
+    return storage.redacted(url)
+
+
+def _undefended(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row for row in rows if row.get("defence", "none") == "none"]
+
+
+def _grid(rows: list[dict[str, Any]], key: str) -> dict[str, Any]:
+    """Values of `key` against victims, strongest first. Of many, the strongest and the weakest are kept."""
+    cells: dict[Any, dict[tuple[bool, str], Any]] = defaultdict(dict)
+    for row in rows:
+        cells[row[key]][row["is_surrogate"], row["victim"]] = row
+
+    def strength(value: Any) -> float:
+        return fmean([row["success"] for (white, _), row in cells[value].items() if not white] or [0])
+
+    order = sorted(cells, key=strength, reverse=True)
+    kept = order if len(order) <= _MOST_TARGETS else order[: _MOST_TARGETS // 2] + order[-_MOST_TARGETS // 2 :]
+    victims = sorted({victim for own in cells.values() for victim in own})
+    return {"victims": victims, "rows": {value: cells[value] for value in kept}, "left_out": len(order) - len(kept)}

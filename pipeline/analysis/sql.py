@@ -1,0 +1,77 @@
+"""`sql`: DuckDB over a dataset's tables."""
+
+import glob
+import os
+import tempfile
+
+import duckdb
+import pyarrow as pa
+
+from cgnc.errors import InputError
+from pipeline import escaping, storage
+from pipeline.dataset.layout import EMPTY, Dataset
+from schemas.tables import SCHEMAS
+
+_MEMORY_LIMIT = "1GB"
+
+
+def sql(dataset: storage.Location, query: str) -> pa.Table:
+    """Run `query` over the views sources, samples, transfers, skipped, classes and generators.
+
+    The views have no `image` column, so that no query reads image bytes by accident.
+    """
+    opened = Dataset.open(dataset)
+    with connect(opened) as database:
+        database.register("classes", class_table(opened))
+        database.register("generators", generator_table(opened))
+        for table, schema in SCHEMAS.items():
+            # A view reads its files' list as it is made, which takes long on a large dataset.
+            if table in query.lower():
+                columns = ", ".join(name for name in schema.names if name != "image")
+                database.execute(f"CREATE VIEW {table} AS SELECT {columns} FROM {scan(opened, table)}")
+        try:
+            return database.execute(query).to_arrow_table()
+        except duckdb.Error as error:
+            raise InputError(storage.redacted(str(error))) from error
+
+
+def connect(*datasets: Dataset, bounded: bool = False) -> duckdb.DuckDBPyConnection:
+    """A database that reads remote files through fsspec, and never fetches an extension."""
+    config: dict[str, str | bool | int | float | list[str]] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "enable_external_file_cache": False,
+        "temp_directory": os.path.join(tempfile.gettempdir(), f"cgnc-duckdb-{os.getpid()}"),
+    }
+    database = duckdb.connect(config=config | ({"memory_limit": _MEMORY_LIMIT} if bounded else {}))
+    database.execute("SET enable_progress_bar = false")
+    for url in {
+        dataset.url.partition("://")[0]: dataset.url for dataset in datasets if not storage.is_local(dataset.url)
+    }.values():
+        # Read-ahead would fetch the image bytes that lie between the small columns.
+        options = {"default_cache_type": "none"} if url.startswith("s3") else {}
+        database.register_filesystem(storage.locate(url, **options)[0])
+    return database
+
+
+def scan(dataset: Dataset, table: str, names: list[str] | None = None) -> str:
+    """SQL that reads these files of a table, or all of them."""
+    folder = glob.escape(storage.join(dataset.url, table))
+    files = ", ".join(
+        escaping.sql(f"{folder}/{name}.parquet") for name in (["*"] if names is None else names or [EMPTY])
+    )
+    # A folder named eps=8 must not overwrite the column.
+    return f"read_parquet([{files}], hive_partitioning = false)"
+
+
+def class_table(dataset: Dataset) -> pa.Table:
+    names = dataset.plan.class_names
+    return pa.table({"class": range(len(names)), "name": names})
+
+
+def generator_table(dataset: Dataset) -> pa.Table:
+    records = dataset.plan.generators
+    columns = {"generator": "name", "kind": "kind", "hash": "hash", "parent": "parent"}
+    return pa.table(
+        {name: pa.array([getattr(r, field) for r in records], pa.string()) for name, field in columns.items()}
+    )

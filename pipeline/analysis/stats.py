@@ -1,0 +1,220 @@
+"""`stats`: success rates and paired differences, with intervals that respect that samples share sources.
+
+The source is the independent draw, so every figure is first summed per source. A source lies in one unit only, so
+the files are read a few units at a time, and memory does not grow with the dataset.
+"""
+
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from cgnc.errors import InputError, did_you_mean
+from pipeline import escaping, storage
+from pipeline.analysis.sql import connect, generator_table, scan
+from pipeline.dataset.layout import Dataset, unit_of
+from pipeline.settings import configure
+from schemas.configs import StatsConfig
+
+KEYS = ("dataset", "victim", "target", "generator", "kind", "surrogate", "defence", "eps", "label")
+Z = 1.959964
+_FILES_AT_ONCE = 256
+
+Datasets = storage.Location | Iterable[storage.Location]
+
+
+def stats(datasets: Datasets, **options: Any) -> pa.Table:
+    """One row per group. Rates are fractions. docs/queries.md defines the columns and their denominators.
+
+    Groups are always split by `is_surrogate` too, and by dataset and defence where there are several,
+    so that no mean mixes white-box with black-box rows, or defended with undefended ones.
+    """
+    config = configure(StatsConfig, options)
+    opened = [Dataset.open(one) for one in ([datasets] if isinstance(datasets, str | os.PathLike) else datasets)]
+    if not opened:
+        raise InputError("No dataset was given.")
+    keys = _keys(config, opened)
+    if (config.compare or {"target", "label"} & set(keys)) and len({tuple(d.plan.class_names) for d in opened}) > 1:
+        raise InputError("These datasets have different classes, so they cannot be compared by target or label.")
+    with connect(*opened, bounded=True) as database:
+        kinds = pa.concat_tables(map(generator_table, opened)).group_by(["generator", "kind"]).aggregate([])
+        database.register("kinds", kinds)
+        rows = _paired(database, opened, config, keys) if config.compare else _rates(database, opened, config, keys)
+    return _as_table(rows, keys, config, opened[0].plan.class_names)
+
+
+def _keys(config: StatsConfig, datasets: list[Dataset]) -> list[str]:
+    for key in set(config.by) - {*KEYS, "none"}:
+        raise InputError(
+            f"stats cannot group by {key!r}. It takes none, or any of {', '.join(KEYS)}.{did_you_mean(key, KEYS)}"
+        )
+    defended = any(defence != "none" for dataset in datasets for _, defence in dataset.scored())
+    keys = (
+        ["dataset"] * (len(datasets) > 1 and not config.compare) + config.by + ["defence"] * defended + ["is_surrogate"]
+    )
+    return [key for key in dict.fromkeys(keys) if key not in ("none", config.compare)]
+
+
+def _chunks(datasets: list[Dataset], config: StatsConfig, keys: list[str]) -> Iterator[str]:
+    """SQL for the rows of a few units at a time. The rows of one source always come together."""
+    names = [dataset.names("transfers") for dataset in datasets]
+    # Datasets may cut one shard into different units, so across them only the shard keeps a source together.
+    group = unit_of if len(datasets) == 1 else lambda name: name.partition("-")[0]
+    groups: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for number, own in enumerate(names):
+        for name in own:
+            groups[group(name)].append((number, name))
+    chunks: list[list[tuple[int, str]]] = [[]]
+    for members in groups.values():
+        if len(chunks[-1]) >= _FILES_AT_ONCE:
+            chunks.append([])
+        chunks[-1] += members
+    conditions = [
+        "true",
+        *["clean_pred = label"] * config.only_correct,
+        *["clean_pred <> target"] * config.exclude_already_target,
+    ]
+    join = "JOIN kinds USING (generator)" if "kind" in (*keys, config.compare) else ""
+    for chunk in chunks:
+        selects = (
+            f"SELECT *, {escaping.sql(title)} AS dataset FROM {scan(dataset, 'transfers', [n for i, n in chunk if i == number])}"
+            for number, (dataset, title) in enumerate(zip(datasets, _titles(datasets)))
+        )
+        yield f"(SELECT * FROM ({' UNION ALL '.join(selects)}) {join} WHERE {' AND '.join(conditions)})"
+
+
+def _titles(datasets: list[Dataset]) -> list[str]:
+    paths = [str(dataset).split("/") for dataset in datasets]
+    shared = min(len(os.path.commonprefix(paths)), min(map(len, paths)) - 1)  # type: ignore[type-var]
+    if len({*map(tuple, paths)}) < len(paths):
+        raise InputError("The same dataset is given twice.")
+    return ["/".join(path[shared:]) for path in paths]
+
+
+def _summed(database: duckdb.DuckDBPyConnection, queries: Iterable[str], keys: list[str]) -> list[dict[str, Any]]:
+    """Add up the chunks' sums, which are every column but `keys`."""
+    grouping = ", ".join(keys)
+    total: Any = None
+    for query in queries:
+        part = database.execute(query).to_arrow_table()
+        database.register("parts", part if total is None else pa.concat_tables([total, part]))
+        sums = ", ".join(f"sum({name})::DOUBLE AS {name}" for name in part.schema.names if name not in keys)
+        total = database.execute(
+            f"SELECT {grouping}, {sums} FROM parts GROUP BY ALL ORDER BY {grouping}"
+        ).to_arrow_table()
+    return total.to_pylist()
+
+
+def _moments(n: str, s: str) -> str:
+    terms = {"sources": "1", "n": n, "s": s, "nn": f"{n} * {n}", "ns": f"{n} * {s}", "ss": f"{s} * {s}"}
+    return ", ".join(f"sum({term})::DOUBLE AS {name}" for name, term in terms.items())
+
+
+def _variance(sums: dict[str, Any]) -> float:
+    """Of the ratio s / n, with each source as a cluster."""
+    mean, sources = sums["s"] / sums["n"], sums["sources"]
+    spread = max(sums["ss"] - 2 * mean * sums["ns"] + mean**2 * sums["nn"], 0)
+    return spread / sums["n"] ** 2 * sources / (sources - 1) if sources > 1 else 0
+
+
+def _wilson(sums: dict[str, Any]) -> tuple[float, float]:
+    """Wilson's interval, at the number of independent samples that would have the same variance."""
+    p, variance = sums["s"] / sums["n"], _variance(sums)
+    n = min(p * (1 - p) / variance, sums["n"]) if variance > 1e-18 else sums["sources"]
+    centre, half = p + Z**2 / (2 * n), Z * math.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2))
+    return max(0, min(p, (centre - half) / (1 + Z**2 / n))), min(1, max(p, (centre + half) / (1 + Z**2 / n)))
+
+
+def _rates(
+    database: duckdb.DuckDBPyConnection, datasets: list[Dataset], config: StatsConfig, keys: list[str]
+) -> list[dict[str, Any]]:
+    counts = {
+        "ranked": "target_rank IS NOT NULL",
+        "top5": "target_rank <= 5",
+        "fooled": "adv_pred <> clean_pred",
+        "labelled": "label IS NOT NULL",
+        "correct": "clean_pred = label",
+    }
+    per_source = ", ".join(f"count(*) FILTER ({test}) AS {name}" for name, test in counts.items())
+    totals = ", ".join(f"sum({name})::DOUBLE AS {name}" for name in counts)
+    grouping = ", ".join(keys)
+    queries = (
+        f"SELECT {grouping}, {_moments('n', 's')}, {totals} FROM (SELECT {grouping}, count(*) AS n, "
+        f"count(*) FILTER (success) AS s, {per_source} FROM {rows} GROUP BY {grouping}, source_id) GROUP BY {grouping}"
+        for rows in _chunks(datasets, config, keys)
+    )
+    return [
+        {key: sums[key] for key in keys}
+        | {"samples": int(sums["n"]), "sources": int(sums["sources"]), "success": sums["s"] / sums["n"]}
+        | dict(zip(("low", "high"), _wilson(sums)))
+        | {"top5": sums["top5"] / sums["ranked"] if sums["ranked"] else None, "fooling": sums["fooled"] / sums["n"]}
+        | {
+            "labelled": int(sums["labelled"]),
+            "clean_accuracy": sums["correct"] / sums["labelled"] if sums["labelled"] else None,
+        }
+        for sums in _summed(database, queries, keys)
+    ]
+
+
+def _paired(
+    database: duckdb.DuckDBPyConnection, datasets: list[Dataset], config: StatsConfig, keys: list[str]
+) -> list[dict[str, Any]]:
+    """A pair is one source, target, victim and defence. It is white-box if it is so for either side."""
+    plain = [key for key in keys if key != "is_surrogate"]
+    pair = list(dict.fromkeys(["source_id", "target", "victim", "defence", *plain]))
+    grouping = ", ".join([*keys, "first", "second"])
+    matched = " AND ".join(f"a.{key} IS NOT DISTINCT FROM b.{key}" for key in pair)
+    queries = (
+        f"""WITH sides AS (
+                SELECT {", ".join(pair)}, {config.compare} AS side, bool_or(is_surrogate) AS white, avg(success::INT) AS hit
+                FROM {rows} GROUP BY ALL),
+            pairs AS (
+                SELECT {", ".join(f"a.{key}" for key in pair)}, a.white OR b.white AS is_surrogate,
+                    a.side AS first, b.side AS second, a.hit AS before, b.hit - a.hit AS gain
+                FROM sides a JOIN sides b ON {matched} AND a.side < b.side)
+            SELECT {grouping}, {_moments("n", "s")}, sum(before)::DOUBLE AS before FROM (
+                SELECT {grouping}, count(*) AS n, sum(gain) AS s, sum(before) AS before FROM pairs GROUP BY {grouping}, source_id)
+            GROUP BY {grouping}"""
+        for rows in _chunks(datasets, config, keys)
+    )
+    found = []
+    for sums in _summed(database, queries, [*keys, "first", "second"]):
+        difference, before = sums["s"] / sums["n"], sums["before"] / sums["n"]
+        # Sources that all agree show no spread. The rule of three bounds what they may hide.
+        half = Z * math.sqrt(variance) if (variance := _variance(sums)) > 1e-18 else 3 / sums["sources"]
+        found.append(
+            {key: sums[key] for key in (*keys, "first", "second")}
+            | {"pairs": int(sums["n"]), "sources": int(sums["sources"])}
+            | {"first_success": before, "second_success": before + difference, "difference": difference}
+            | {"low": max(-1, difference - half), "high": min(1, difference + half)}
+        )
+    if not found:
+        raise InputError(
+            f"No two values of {config.compare} share a source, a target and a victim, so there is nothing to pair."
+        )
+    return found
+
+
+def _as_table(rows: list[dict[str, Any]], keys: list[str], config: StatsConfig, class_names: list[str]) -> pa.Table:
+    types = {"target": pa.int64(), "label": pa.int64(), "eps": pa.int32(), "is_surrogate": pa.bool_()}
+    fields = []
+    for key in keys:
+        fields.append((key, types.get(key, pa.string())))
+        if key in ("target", "label"):
+            fields.append((f"{key}_name", pa.string()))
+            for row in rows:
+                row[f"{key}_name"] = None if row[key] is None else class_names[row[key]]
+    count, rate = pa.int64(), pa.float64()
+    if config.compare:
+        fields += [("first", pa.string()), ("second", pa.string()), ("pairs", count), ("sources", count)]
+        fields += zip(("first_success", "second_success", "difference", "low", "high"), itertools.repeat(rate))
+    else:
+        fields += [("samples", count), ("sources", count)]
+        fields += zip(("success", "low", "high", "top5", "fooling"), itertools.repeat(rate))
+        fields += [("labelled", count), ("clean_accuracy", rate)]
+    return pa.Table.from_pylist(rows, pa.schema(fields))

@@ -1,0 +1,141 @@
+"""Connect to Ray: a cluster, or an embedded one that stays on this machine."""
+
+import logging
+import os
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, chdir, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from cgnc.errors import InputError
+from pipeline import storage
+
+# glibc hands large tensors back to the kernel and faults them in again on every step, which costs a
+# third of a CPU step. These keep freed memory in one heap.
+ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_TRAIN_METRICS_ENABLED": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_PACKAGE_ROOT = Path(__file__).parents[1]
+_embedded = False
+
+
+def is_embedded() -> bool:
+    return _embedded
+
+
+class Connection(ExitStack):
+    """Holds Ray for as long as it is open, and starts it only when a stage has work for it.
+
+    Commands that chain stages open one, and the stages' own then share it.
+    """
+
+    _outermost: "Connection | None" = None
+
+    def __init__(self, address: str | None) -> None:
+        super().__init__()
+        self.address = address or os.environ.get("RAY_ADDRESS")
+        self.started = False
+
+    def __enter__(self) -> "Connection":
+        if Connection._outermost is None:
+            Connection._outermost = self
+            self.callback(setattr, Connection, "_outermost", None)
+        return Connection._outermost
+
+    def start(self, out: str, inputs: Iterable[str]) -> None:
+        """Connect, and check that every node sees the local paths among `out` and `inputs`."""
+        if not self.started:
+            self.enter_context(_connected(None if self.address == "local" else self.address))
+            self.started = True
+        if not _embedded:
+            _require_shared(out, [path for path in inputs if storage.is_local(path)])
+
+
+@contextmanager
+def _connected(address: str | None) -> Iterator[None]:
+    global _embedded
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, _QUIET if address else _QUIET | _LOOPBACK))
+        import ray
+
+        stack.enter_context(_quiet_logs())
+        if ray.is_initialized():  # The caller's own Ray, which we leave running.
+            yield
+            return
+        options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+        stack.callback(ray.shutdown)
+        # Ray puts the current directory on its workers' import path, where a user's pipeline.py would hide ours.
+        with chdir(_PACKAGE_ROOT):
+            if address:
+                try:
+                    ray.init(address=address, **options)
+                except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                    raise InputError(
+                        f"No Ray cluster takes this job at {storage.redacted(address)}: {error}"
+                    ) from error
+            else:
+                home = stack.enter_context(tempfile.TemporaryDirectory(prefix="cgnc-home-"))
+                stack.callback(ray.shutdown)
+                # Ray reads the loopback switch when it is first imported, which the caller may have done.
+                stack.enter_context(patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+                with patch.dict(os.environ, _private_home(Path(home))):
+                    ray.init(address="local", include_dashboard=False, **options)
+        _embedded = not address
+        try:
+            yield
+        finally:
+            _embedded = False
+
+
+def _private_home(home: Path) -> dict[str, str]:
+    """The environment of an embedded Ray.
+
+    Ray asks cloud metadata addresses about the machine unless its HOME has a bootstrap config. Everything
+    else in this HOME links to the real one, so that workers find credentials and caches where they are.
+    """
+    real = Path.home()
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    for entry in real.glob(".*"):
+        if entry.name != ".ray":
+            (home / entry.name).symlink_to(entry)
+    return {"HOME": str(home), "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(real / ".cache"))}
+
+
+@contextmanager
+def _quiet_logs() -> Iterator[None]:
+    # A filter on Ray's loggers would be lost: Ray Data and Ray Train configure theirs again as they start.
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _require_shared(out: str, inputs: list[str]) -> None:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # Another node may have a folder of the same name on its own disk. Only a new file proves that it is this one.
+    marker = storage.join(out, ".cgnc", f"{uuid.uuid4().hex}.probe")
+    paths = {path: path for path in inputs} | ({marker: out} if storage.is_local(out) else {})
+    if not paths:
+        return
+    look = ray.remote(num_cpus=0)(lambda paths: [path for path in paths if not os.path.exists(path)])
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    with ExitStack() as stack:
+        if marker in paths:
+            storage.publish(marker, b"")
+            stack.callback(storage.remove, marker)
+        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+        answers = ray.get([look.options(scheduling_strategy=place).remote(list(paths)) for place in places])
+    for node, missing in zip(nodes, answers):
+        if missing:
+            raise InputError(
+                f"The node {node['NodeManagerAddress']} cannot see {paths[missing[0]]}. "
+                "On a cluster, use object storage (s3://...) or a disk that every node mounts."
+            )

@@ -1,0 +1,28 @@
+"""What follows from a row's other columns: its id, and how far a sample is from its source."""
+
+import numpy as np
+
+from pipeline.dataset.layout import short_hash
+from pipeline.sources.images import Pixels
+
+_ID_DIGITS = 32
+
+
+def source_id(shard: str, key: str) -> str:
+    return short_hash(shard, key, digits=_ID_DIGITS)
+
+
+def sample_id(source: str, generator_hash: str, target: int, eps: int) -> str:
+    return short_hash(source, generator_hash, target, eps, digits=_ID_DIGITS)
+
+
+def distortion(source: Pixels, sample: Pixels) -> tuple[int, float]:
+    """The largest change of a pixel, and the PSNR in dB."""
+    change = np.maximum(source, sample) - np.minimum(source, sample)
+    squared = int(np.square(change, dtype=np.uint16).sum(dtype=np.uint64)) / change.size
+    return int(change.max()), float(10 * np.log10(255**2 / squared)) if squared else float("inf")
+
+
+def in_validation(source: str, share: float, seed: int) -> bool:
+    """By the source alone, so that no photo is on both sides, in this dataset or in another of the same input."""
+    return int(short_hash(source, seed, digits=8), 16) < share * 16**8

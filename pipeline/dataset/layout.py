@@ -1,0 +1,205 @@
+"""Where a dataset's files are, and the records that jobs agree on by being the first to write them."""
+
+import hashlib
+import re
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cgnc.errors import InputError
+from pipeline import storage
+from pipeline.dataset.card import card
+from pipeline.settings import require_same
+from schemas import tables
+from schemas.manifest import FORMAT, Manifest, Plan, ShardRecord, VictimRecord
+
+EMPTY = "empty"
+"""A file with no rows in each table, so that its glob reads from the first moment."""
+
+
+def short_hash(*parts: object, digits: int = 16) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:digits]
+
+
+def shard_id(name: str, part: int) -> str:
+    return short_hash(name, part)
+
+
+def unit_name(shard: ShardRecord, number: int) -> str:
+    return f"{shard_id(shard.name, shard.part)}-{number:05d}"
+
+
+def units_of(shard: ShardRecord) -> list[str]:
+    return [unit_name(shard, number) for number in range(len(shard.units))]
+
+
+def victim_id(name: str) -> str:
+    return f"{re.sub(r'[^a-z0-9_]+', '_', name.lower())[:40]}_{short_hash(name, digits=8)}"
+
+
+def transfer_name(unit: str, victim: str, defence: str) -> str:
+    return f"{unit}-{victim_id(victim)}-{defence}"
+
+
+def unit_of(name: str) -> str:
+    """From the name of any table's file."""
+    return "-".join(name.split("-")[:2])
+
+
+class Dataset:
+    def __init__(self, location: storage.Location) -> None:
+        self.url = storage.absolute(location)
+
+    def __str__(self) -> str:
+        return storage.redacted(self.url)
+
+    @classmethod
+    def open(cls, location: storage.Location) -> "Dataset":
+        """A dataset that exists. The folder of a whole run stands for the dataset in it."""
+        for dataset in (cls(location), cls(storage.join(storage.absolute(location), "dataset"))):
+            if stored := dataset.stored_plan():
+                dataset.plan = stored
+                return dataset
+        raise InputError(f"There is no dataset at {cls(location)}: it has no manifest.json.")
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Dataset.open(self.url).plan
+
+    def stored_plan(self) -> Plan | None:
+        stored = storage.read_json(self._record("plan")) or self._manifest()
+        if stored and stored.get("format", 0) > FORMAT:
+            raise InputError(f"{self} has format {stored['format']}, and needs a newer cgnc.")
+        return Plan(**stored) if stored and "generators" in stored else None
+
+    def file(self, table: str, name: str) -> str:
+        return storage.join(self.url, table, f"{name}.parquet")
+
+    def names(self, table: str) -> list[str]:
+        found = storage.names(storage.join(self.url, table))
+        return [
+            name.removesuffix(".parquet") for name in found if name.endswith(".parquet") and name != f"{EMPTY}.parquet"
+        ]
+
+    def schema(self, table: str) -> pa.Schema:
+        return tables.schema(table, self.plan.class_names)
+
+    def shards(self) -> list[ShardRecord]:
+        return sorted((ShardRecord(**stored) for stored in self._records("shards")), key=lambda s: (s.name, s.part))
+
+    def victims(self) -> list[VictimRecord]:
+        return sorted((VictimRecord(**stored) for stored in self._records("victims")), key=lambda victim: victim.name)
+
+    def scored(self) -> list[tuple[str, str]]:
+        """The pairs of a victim and a defence that some job set out to score."""
+        return sorted((victim, defence) for victim, defence in self._records("scored"))
+
+    def check(self, plan: Plan | None, victims: list[VictimRecord]) -> None:
+        """Refuse what does not belong with the rows that are here. Nothing is written."""
+        stored = self.stored_plan()
+        if plan and stored:
+            require_same(self.url, stored.settings, plan.settings)
+        elif plan and any(self.names(table) for table in tables.SCHEMAS):
+            raise InputError(f"{self} holds Parquet tables that are not a cgnc dataset's. Use another --out.")
+        elif plan and (own := {"README.md", "manifest.json"} & set(storage.names(self.url))) and not self.stored_plan():
+            raise InputError(f"{self} has a {min(own)} of its own, which a dataset would replace. Use another --out.")
+        known = {victim.name: victim.model_dump() for victim in self.victims()}
+        for victim in victims:
+            require_same(self.url, known.get(victim.name), victim.model_dump(), f"settings for {victim.name}")
+
+    def begin(self, plan: Plan | None, victims: list[VictimRecord], defences: list[str]) -> None:
+        """Claim the folder for this plan and these victims. If another job claimed it first, it must agree."""
+        self._restore_records()
+        if plan:
+            storage.claim(self._record("plan"), plan.model_dump())
+        self.check(plan, [])
+        self._claim_victims(victims, [(victim.name, defence) for victim in victims for defence in defences])
+        for table in tables.SCHEMAS:
+            sink = pa.BufferOutputStream()
+            pq.ParquetWriter(sink, self.schema(table)).close()
+            storage.publish(self.file(table, EMPTY), sink.getvalue().to_pybytes(), replace=False)
+        self.summarise(count=False)
+
+    def claim_shard(self, shard: ShardRecord) -> None:
+        stored = ShardRecord(
+            **storage.claim(self._record("shards", shard_id(shard.name, shard.part)), shard.model_dump())
+        )
+        self.require_same_shard(stored, shard.digest)
+
+    def require_same_shard(self, stored: ShardRecord, digest: str) -> None:
+        if stored.digest != digest:
+            raise InputError(
+                f"{self} was started with other contents of {stored.name}: their digest was {stored.digest}, and is now "
+                f"{digest}. Use another --out, or put new images in a new shard or subfolder."
+            )
+
+    def rows(self, table: str) -> dict[str, int]:
+        """By file, from the footers."""
+        names = self.names(table)
+        return dict(zip(names, storage.in_parallel(lambda name: footer(self.file(table, name)).num_rows, names)))
+
+    def summarise(self, count: bool = True, complete: bool = False) -> Manifest:
+        """Write the manifest and the card, from the files alone."""
+        counts, samples = None, {}
+        if count:
+            samples = self.rows("samples")
+            counts = {table: sum(self.rows(table).values()) for table in ("sources", "skipped")}
+            transfers = sum(samples.get(unit_of(name), 0) for name in self.names("transfers"))
+            counts |= {"samples": sum(samples.values()), "transfers": transfers}
+        manifest = Manifest(
+            **dict(self.plan),
+            **{"victims": self.victims(), "scored": self.scored(), "shards": self.shards()},
+            **{"counts": counts, "complete": complete, "versions": _versions()},
+        )
+        storage.publish(storage.join(self.url, "manifest.json"), manifest.model_dump_json(indent=1).encode())
+        storage.publish(storage.join(self.url, "README.md"), card(manifest).encode())
+        return manifest
+
+    def _record(self, *names: str) -> str:
+        return storage.join(self.url, ".cgnc", *names) + ".json"
+
+    def _manifest(self) -> dict:
+        return storage.read_json(storage.join(self.url, "manifest.json")) or {}
+
+    def _records(self, kind: str) -> list:
+        # Copies often leave hidden folders behind. The manifest repeats what .cgnc holds.
+        if not storage.exists(self._record("plan")):
+            return self._manifest().get(kind, [])
+        folder = storage.join(self.url, ".cgnc", kind)
+        urls = [storage.join(folder, name) for name in storage.names(folder) if name.endswith(".json")]
+        return (
+            list(map(storage.read_json, urls))
+            if storage.is_local(folder)
+            else storage.in_parallel(storage.read_json, urls)
+        )
+
+    def _restore_records(self) -> None:
+        if storage.exists(self._record("plan")) or not (plan := self.stored_plan()):
+            return
+        storage.in_parallel(self.claim_shard, self.shards())
+        self._claim_victims(self.victims(), self.scored())
+        storage.claim(self._record("plan"), plan.model_dump())
+
+    def _claim_victims(self, victims: list[VictimRecord], scored: list[tuple[str, str]]) -> None:
+        for victim in victims:
+            storage.claim(self._record("victims", victim_id(victim.name)), victim.model_dump())
+        self.check(None, victims)
+        for name, defence in scored:
+            storage.claim(self._record("scored", f"{victim_id(name)}-{defence}"), [name, defence])
+
+
+@storage.retrying
+def footer(url: str) -> pq.FileMetaData:
+    with storage.opened(url, cache_type="none") as file:
+        return pq.read_metadata(file)
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for package in ("cgnc", "torch", "timm", "ray", "pillow", "pyarrow"):
+        with suppress(PackageNotFoundError):  # Run from a checkout, as `ray job submit` does.
+            found[package] = version(package)
+    return found

@@ -1,0 +1,130 @@
+"""`verify`: check a dataset's files, counts, joins and bound against what it says of itself."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from os import cpu_count
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline import storage
+from pipeline.dataset import files
+from pipeline.dataset.identity import distortion, sample_id, source_id
+from pipeline.dataset.layout import EMPTY, Dataset, transfer_name, unit_name
+from pipeline.progress import counted
+from pipeline.sources.images import decode_stored
+from schemas.manifest import ShardRecord
+from schemas.tables import SCHEMAS
+
+_FAULTS_PER_UNIT = 10
+_COPIED = ("sample_id", "source_id", "label", "target", "generator", "eps")
+
+
+def verify(dataset: storage.Location) -> list[str]:
+    """Every fault found, each as a sentence that names its file. An empty list means that the dataset is sound."""
+    opened = Dataset.open(dataset)
+    pairs = opened.scored()
+    units = [(shard, number) for shard in opened.shards() for number in range(len(shard.units))]
+    names = [unit_name(*unit) for unit in units]
+    present = {table: set(opened.names(table)) for table in SCHEMAS}
+    faults = []
+    for table in SCHEMAS:
+        expected = (
+            {transfer_name(name, *pair) for name in names for pair in pairs} if table == "transfers" else set(names)
+        )
+        faults += [
+            f"{table}/{name}.parquet is no file of this dataset. If it is a copy, its rows count twice."
+            for name in sorted(present[table] - expected)
+        ]
+        if table != "skipped":
+            faults += [f"{table}/{name}.parquet is missing." for name in sorted(expected - present[table])]
+        if not storage.exists(opened.file(table, EMPTY)):
+            faults.append(f"{table}/{EMPTY}.parquet is missing.")
+
+    totals: Counter[str] = Counter()
+    with ThreadPoolExecutor(min(cpu_count() or 1, 8)) as pool:
+        checks = pool.map(lambda unit: _UnitCheck(opened, *unit, present).run(pairs), units)
+        for found, rows in counted(checks, "verify", len(units)):
+            faults += found
+            totals += rows
+    manifest = storage.read_json(storage.join(opened.url, "manifest.json")) or {}
+    if not manifest.get("complete"):
+        faults.append("manifest.json does not say that the dataset is complete. Run generate, or evaluate, again.")
+    for table, count in (manifest.get("counts") or {}).items():
+        if count != totals[table]:
+            faults.append(f"manifest.json counts {count:,} rows in {table}, and its own files hold {totals[table]:,}.")
+    return faults
+
+
+class _UnitCheck:
+    def __init__(self, dataset: Dataset, shard: ShardRecord, number: int, present: dict[str, set[str]]) -> None:
+        self.dataset, self.shard, self.present = dataset, shard, present
+        self.unit, self.images = unit_name(shard, number), shard.units[number]
+        self.generators = {generator.name: generator for generator in dataset.plan.generators}
+        self.faults: list[str] = []
+        self.rows: Counter[str] = Counter()
+
+    def run(self, pairs: list[tuple[str, str]]) -> tuple[list[str], Counter[str]]:
+        sources = {row["source_id"]: row for row in self._read("sources", self.unit)}
+        skipped = list(self._read("skipped", self.unit))
+        if self.unit in self.present["sources"] and len(sources) + len(skipped) != self.images:
+            self.faults.append(
+                f"sources/{self.unit}.parquet and skipped hold {len(sources) + len(skipped)} of {self.images} images of {self.shard.name}."
+            )
+        if any(one != source_id(row["shard"], row["key"]) for one, row in sources.items()):
+            self.faults.append(f"sources/{self.unit}.parquet has an id that is not that of its shard and key.")
+        samples = []
+        for row in self._read("samples", self.unit):
+            samples.append([row[name] for name in _COPIED])
+            if sources and (fault := self._sample_fault(row, sources.get(row["source_id"]))):
+                self.faults.append(f"samples/{self.unit}.parquet: sample {row['sample_id']} {fault}.")
+        if len({row[0] for row in samples}) < len(samples):
+            self.faults.append(f"samples/{self.unit}.parquet has a sample twice.")
+        for name in (transfer_name(self.unit, *pair) for pair in pairs):
+            transfers = list(self._read("transfers", name))
+            if samples and transfers and [[row[column] for column in _COPIED] for row in transfers] != samples:
+                self.faults.append(f"transfers/{name}.parquet does not have one matching row for each sample.")
+            if any(row["success"] != (row["adv_pred"] == row["target"]) for row in transfers):
+                self.faults.append(f"transfers/{name}.parquet has a success that its prediction contradicts.")
+        more = len(self.faults) - _FAULTS_PER_UNIT
+        return self.faults[:_FAULTS_PER_UNIT] + [f"Unit {self.unit} has {more} more faults."] * (more > 0), self.rows
+
+    def _sample_fault(self, row: dict[str, Any], source: dict[str, Any] | None) -> str | None:
+        generator = self.generators.get(row["generator"])
+        if source is None or generator is None:
+            return "has no source" if source is None else "has a generator that the manifest lacks"
+        if row["label"] != source["label"] or row["label"] == row["target"]:
+            return "has another label than its source, or its own label as target"
+        if row["sample_id"] != sample_id(row["source_id"], generator.hash, row["target"], row["eps"]):
+            return "has an id that does not follow from its columns"
+        try:
+            linf, psnr = distortion(decode_stored(source["image"]["bytes"]), decode_stored(row["image"]["bytes"]))
+        except (OSError, ValueError) as error:
+            return f"or its source cannot be decoded ({error})"
+        if linf > row["eps"]:
+            return f"differs from its source by {linf}, past its eps of {row['eps']}"
+        if linf != row["linf"] or abs(psnr - row["psnr"]) > 1e-3:
+            return "has other pixels than its linf and psnr describe"
+        return None
+
+    def _read(self, table: str, name: str) -> Iterator[dict[str, Any]]:
+        if name not in self.present[table]:
+            return
+        with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
+            path = files.local_copy(self.dataset.file(table, name), Path(folder, table))
+            digest = files.RowDigest()
+            try:
+                for rows in files.batches(path, 100 if "image" in SCHEMAS[table].names else 10_000):
+                    digest.update(rows)
+                    self.rows[table] += len(rows)
+                    yield from rows.to_pylist()
+                if (pq.read_metadata(path).metadata or {}).get(files.DIGEST.encode()) != str(digest).encode():
+                    self.faults.insert(
+                        0, f"{table}/{name}.parquet was changed after it was written: its digest differs."
+                    )
+            except (pa.ArrowException, OSError) as error:
+                self.faults.append(f"{table}/{name}.parquet cannot be read: {error}")

@@ -1,0 +1,111 @@
+"""Options from keywords and TOML files, and the refusal of changed settings under one output."""
+
+import json
+import tomllib
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from cgnc.errors import InputError, did_you_mean
+from pipeline import storage
+from schemas.configs import COMMANDS, Options
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Options)
+_SETTINGS = ".cgnc/settings.json"
+
+
+def configure(kind: type[C], options: dict[str, Any]) -> C:
+    """Keywords win over the file that `config` names. In it, a [command] table wins over the top level."""
+    given = {key: value for key, value in options.items() if value is not None}
+    layers = _file_layers(kind, storage.absolute(given.pop("config"))) if "config" in given else []
+    merged: dict[str, Any] = {}
+    for layer in [*layers, given]:
+        if layer.keys() & {"steps", "minutes"}:
+            merged = {key: value for key, value in merged.items() if key not in ("steps", "minutes")}
+        merged |= layer
+    return validated(kind, merged, "option")
+
+
+def _file_layers(kind: type[Options], url: str) -> list[dict[str, Any]]:
+    top = read_toml(url)
+    tables = {name: _underscored(top.pop(name)) for name in COMMANDS if isinstance(top.get(name), dict)}
+    known = {field for config in COMMANDS.values() for field in config.model_fields}
+    for key in top.keys() - known:
+        raise InputError(
+            f"{storage.redacted(url)} has the unknown key {key!r}.{did_you_mean(key, [*known, *COMMANDS])}"
+        )
+    own = next(name for name, config in COMMANDS.items() if config is kind)
+    if own == "run" and (stages := tables.keys() & {"train", "finetune", "generate"}):
+        raise InputError(
+            f"run does not read the table [{min(stages)}] of {storage.redacted(url)}. Put its keys under [run]."
+        )
+    return [{key: value for key, value in top.items() if key in kind.model_fields}, tables.get(own, {})]
+
+
+def read_toml(url: str) -> dict[str, Any]:
+    try:
+        return _underscored(tomllib.loads(storage.read_text(url)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{storage.redacted(url)} is not valid TOML: {error}.") from error
+
+
+def _underscored(table: dict[str, Any]) -> dict[str, Any]:
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def validated(kind: type[T], values: dict[str, Any], what: str) -> T:
+    """A pydantic model or a dataclass from `values`, or one message about the first that is wrong."""
+    fields = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__")  # noqa: B009
+    for key in values.keys() - fields.keys():
+        raise InputError(f"There is no {what} {key!r}.{did_you_mean(key, fields)}")
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        raise InputError(explain(error, what)) from error
+
+
+def explain(error: ValidationError, what: str) -> str:
+    first = error.errors()[0]
+    cause = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        return f"Bad {what}s: {cause}."
+    if first["type"] == "missing":
+        return f"The {what} {first['loc'][0]} is missing."
+    return f"The {what} {first['loc'][0]} cannot be {first['input']!r}: {cause[0].lower()}{cause[1:]}."
+
+
+def require_same(out: str, stored: Any, wanted: Any, what: str = "settings") -> None:
+    """Refuse to go on in `out` with anything but what it was started with. Nothing stored passes."""
+    if stored is not None and (lines := _differences(stored, json.loads(json.dumps(wanted)), "")):
+        shown = "".join(f"\n  {line}" for line in lines[:10]) + (
+            f"\n  and {len(lines) - 10} more" if lines[10:] else ""
+        )
+        raise InputError(f"{storage.redacted(out)} was started with other {what}. Use another --out.{shown}")
+
+
+def _differences(stored: Any, wanted: Any, name: str) -> list[str]:
+    if isinstance(stored, dict) and isinstance(wanted, dict):
+        keys = dict.fromkeys([*stored, *wanted])
+        return [line for key in keys for line in _differences(stored.get(key), wanted.get(key), f"{name}.{key}")]
+    return [] if stored == wanted else [f"{name[1:]}: was {_brief(stored)}, now {_brief(wanted)}"]
+
+
+def _brief(value: Any) -> str:
+    text = "absent" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 100 else f"{text[:100]}..."
+
+
+def check_folder(out: str, settings: dict[str, Any]) -> None:
+    """Refuse an output that cannot be written, or that belongs to a job with other settings."""
+    storage.require_folder(out)
+    require_same(out, storage.read_json(storage.join(out, _SETTINGS)), settings)
+
+
+def claim_folder(out: str, settings: dict[str, Any], empty: bool = False) -> None:
+    """Tie `out` to these settings for good. With `empty`, a folder that holds someone else's files is refused."""
+    check_folder(out, settings)
+    url = storage.join(out, _SETTINGS)
+    if empty and not storage.exists(url) and any(not name.startswith(".") for name in storage.names(out)):
+        raise InputError(f"{storage.redacted(out)} is not empty. Use another --out.")
+    require_same(out, storage.claim(url, settings), settings)

@@ -1,0 +1,1 @@
+"""Reading images and labels as people have them."""

@@ -1,0 +1,134 @@
+"""An endless, shuffled stream of training photos, the same for any number of workers, that can be resumed."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cgnc.errors import InputError
+from pipeline.sources.discover import Shard
+from pipeline.sources.images import Pixels, UnreadableImage, decode, resized_side
+from pipeline.sources.labels import Labelling
+from pipeline.sources.reader import read_shard
+
+SHARDS_AT_ONCE = 8
+MAX_HELD_OUT = 32
+_FILES_PER_SHARD = 256
+_CACHE_BYTES = 512 << 20
+_BATCHES_AHEAD = 4
+
+
+class Position(NamedTuple):
+    window: int = 0
+    offset: int = 0
+
+
+class Photos:
+    """Shards are taken `SHARDS_AT_ONCE` at a time, in a new order each epoch, and each such window is shuffled whole.
+
+    Up to an eighth of the first window, and at most `MAX_HELD_OUT` photos, are held out and never trained on.
+    """
+
+    def __init__(self, shards: list[Shard], size: int, seed: int) -> None:
+        self.shards, self.size, self.seed = _mixed(shards, seed), size, seed
+        self._spool = lru_cache(2 * SHARDS_AT_ONCE)(lambda number: read_shard(self.shards[number], None))
+        self._pixels = lru_cache(_CACHE_BYTES // (3 * resized_side(size) ** 2))(self._decode)
+        self._held: set[tuple[int, int]] = set()
+        first = self._window(0)
+        self._held = set(first[: min(MAX_HELD_OUT, len(first) // 8)])
+        readable = sum(self._pixels(photo) is not None for photo in first[:100])
+        if readable * 10 < len(first[:100]) or not readable:
+            raise InputError(
+                f"Only {readable} of {len(first[:100])} training images can be read, in {self.shards[first[0][0]].name if first else shards[0].name} and others."
+            )
+        held = [pixels for photo in sorted(self._held) if (pixels := self._pixels(photo)) is not None]
+        self.held_out = _stack(held) if held else None
+
+    def batches(self, batch: int, mine: slice, start: Position, threads: int) -> Iterator[tuple[Tensor, Position]]:
+        """This worker's slice of each global batch as uint8 NCHW, with the position after that batch."""
+        slots = self._slots(start)
+        waiting: deque[tuple[list[Future[Pixels]], Position]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            while True:
+                taken = list(itertools.islice(slots, batch))
+                futures = [pool.submit(self._readable, window, position.offset - 1) for window, position in taken[mine]]
+                waiting.append((futures, taken[-1][1]))
+                if len(waiting) > _BATCHES_AHEAD:
+                    futures, position = waiting.popleft()
+                    yield _stack([future.result() for future in futures]), position
+
+    def _slots(self, start: Position) -> Iterator[tuple[list[tuple[int, int]], Position]]:
+        for number in itertools.count(start.window):
+            window = self._window(number)
+            for offset in range(start.offset if number == start.window else 0, len(window)):
+                yield window, Position(number, offset + 1)
+
+    def _window(self, number: int) -> list[tuple[int, int]]:
+        """Photos, each as the numbers of its shard and its entry."""
+        epoch, place = divmod(number, -(-len(self.shards) // SHARDS_AT_ONCE))
+        order = random.Random(f"{self.seed} epoch {epoch}").sample(range(len(self.shards)), len(self.shards))
+        shards = order[place * SHARDS_AT_ONCE : (place + 1) * SHARDS_AT_ONCE]
+        photos = [(s, e) for s in shards for e in range(len(self._spool(s).entries)) if (s, e) not in self._held]
+        random.Random(f"{self.seed} window {number}").shuffle(photos)
+        return photos
+
+    def _readable(self, window: list[tuple[int, int]], offset: int) -> Pixels:
+        """The next photo stands in for an unreadable one, so that no worker needs to know of the others' photos."""
+        for step in range(len(window)):
+            if (pixels := self._pixels(window[(offset + step) % len(window)])) is not None:
+                return pixels
+        raise InputError(f"No image in {self.shards[window[0][0]].name} can be read.")
+
+    def _decode(self, photo: tuple[int, int]) -> Pixels | None:
+        spool = self._spool(photo[0])
+        try:
+            return decode(spool.read(spool.entries[photo[1]]), self.size, crop=False)
+        except UnreadableImage:
+            return None
+
+
+def photos_of_classes(
+    shards: list[Shard], labelling: Labelling, classes: tuple[int, ...], size: int, most: int
+) -> list[Tensor]:
+    """Up to `most` photos of each class, for the methods that learn from the target's own images."""
+    found: dict[int | None, list[Pixels]] = {index: [] for index in classes}
+    for shard in shards:
+        if all(len(photos) >= most for photos in found.values()):
+            break
+        if shard.files and not any(file.sidecars or file.label in found for file in shard.files):
+            continue
+        spool = read_shard(shard, labelling)
+        for entry in spool.entries:
+            if entry.label in found and len(found[entry.label]) < most:
+                with suppress(UnreadableImage):
+                    found[entry.label].append(decode(spool.read(entry), size, crop=False))
+    if missing := [labelling.classes.names[index] for index in classes if not found[index]]:
+        raise InputError(
+            f"This method learns from labelled images of its target, and the data has none of {', '.join(missing)}."
+        )
+    return [_stack(found[index]) for index in classes]
+
+
+def _mixed(shards: list[Shard], seed: int) -> list[Shard]:
+    """A folder per class would give windows of a few classes, so loose files are dealt out afresh."""
+    if not shards[0].files:
+        return shards
+    files = [file for shard in shards for file in shard.files]
+    random.Random(f"{seed} files").shuffle(files)
+    starts = range(0, len(files), _FILES_PER_SHARD)
+    return [
+        replace(shards[0], name=shards[0].url, files=tuple(files[start : start + _FILES_PER_SHARD])) for start in starts
+    ]
+
+
+def _stack(photos: list[Pixels]) -> Tensor:
+    return torch.from_numpy(np.stack(photos)).permute(0, 3, 1, 2)

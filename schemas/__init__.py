@@ -1,0 +1,1 @@
+"""What is written down: configs, Arrow schemas and the manifest."""

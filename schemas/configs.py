@@ -1,0 +1,241 @@
+"""Each command's options. The same fields are its flags, its Python keywords and its keys in a TOML file."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _listed(value: Any) -> Any:
+    values = [value] if isinstance(value, str | int | os.PathLike) else value
+    return [str(item) for item in values] if isinstance(values, list | tuple | range) else values
+
+
+def _split(value: Any) -> Any:
+    items = _listed(value)
+    if not isinstance(items, list):
+        return items
+    return list(dict.fromkeys(part.strip() for item in items for part in item.split(",") if part.strip()))
+
+
+Paths = Annotated[list[str], BeforeValidator(_listed)]
+Names = Annotated[list[str], BeforeValidator(_split), Field(min_length=1)]
+Count = Annotated[int, Field(gt=0)]
+Eps = Annotated[int, Field(ge=1, le=255)]
+Size = Annotated[int, Field(ge=16, le=2048)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+
+class ClusterOptions(Options):
+    address: str | None = None
+    """A Ray cluster, such as auto or HOST:6379. Default: RAY_ADDRESS, or else an embedded Ray."""
+    dry_run: bool = False
+    """Check the input and print the plan. Nothing is started or written."""
+
+
+class LabelOptions(Options):
+    labels: str = "auto"
+    """auto, none, or the CSV file that labels a folder of images."""
+    label_base: Annotated[int, Field(ge=0, le=1)] | None = None
+    """The number that the input gives to the first class, 0 or 1, where that is ambiguous."""
+
+
+class LearningOptions(ClusterOptions):
+    targets: Names | None = None
+    """N8, C20, C50, C100, C200, all, or indices, WordNet ids or names, separated by commas."""
+    surrogates: Names | None = None
+    """The classifiers to train against. Default: resnet50.tv_in1k, or the parent's when fine-tuning."""
+    steps: Count | None = None
+    """Optimiser steps. When fine-tuning, for each class."""
+    minutes: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Training time of the whole command. The schedule is fitted to it."""
+    seed: Seed = 0
+    """Fixes the initial weights, the order of the photos and their views."""
+    prompts: dict[str, str] = {}
+    """CLIP prompts by class, in place of "a photo of a NAME"."""
+    recipe: dict[str, Any] = {}
+    """Fields of the preset's recipe to change. See docs/training.md."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.steps and self.minutes:
+            raise ValueError("give steps or minutes, not both")
+        return self
+
+
+class TrainConfig(LearningOptions):
+    preset: str = "fast"
+    """fast, paper, or one of the baselines in docs/reproduce.md."""
+    eps: Eps = 16
+    """The bound on each pixel's change, in 255ths."""
+    size: Size | None = None
+    """Side of the images, in pixels. Default: the first surrogate's."""
+    workers: Count = 1
+    """Data-parallel workers, which share one global batch."""
+
+
+class MaskOptions(Options):
+    mask_ratio: Share | Literal["auto"] | None = None
+    """Share of the perturbation's patches that fine-tuning zeroes. auto picks it per class. Default: the preset's."""
+    validation_model: str | None = None
+    """The classifier that judges the candidates of an auto mask ratio. Not a surrogate, and best not a victim."""
+    parallel: Count | None = None
+    """Classes to fine-tune at once. Default: one per GPU, or per 4 cores."""
+
+
+class FinetuneConfig(MaskOptions, LearningOptions):
+    generator: str | None = None
+    """The parent: a generator file, or the folder that train wrote."""
+
+
+class ScoringOptions(Options):
+    victims: Names | None = None
+    """The classifiers to score, or none. Default for ImageNet: ResNet-50, DenseNet-121, Inception-v3, VGG-16."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """The victims' precision. bf16 is faster where the hardware has it, and changes a few predictions."""
+
+
+class SampleOptions(LabelOptions, ScoringOptions):
+    targets_per_image: Count | None = None
+    """Draw this many targets for each image, in place of all."""
+    limit: Count | None = None
+    """Take only the first so many images."""
+
+
+class GenerateConfig(SampleOptions, ClusterOptions):
+    generator: Paths = []
+    """A generator file, or a folder that train or finetune wrote. Repeat it for more."""
+    method: Literal["mim", "dim", "logit"] | None = None
+    """A per-image attack on the surrogates, in place of a generator."""
+    surrogates: Names | None = None
+    """The classifiers that a per-image attack uses. Default: resnet50.tv_in1k."""
+    iterations: Count | None = None
+    """Steps of a per-image attack. Default: the method's own."""
+    targets: Names | None = None
+    """Only these of the generators' targets."""
+    eps: Eps | None = None
+    """The bound, in 255ths. Default: what each generator was trained for."""
+    size: Size | None = None
+    """Side of the stored images, in pixels. Default: the generators'."""
+    seed: Seed = 0
+    """Fixes the draw of targets."""
+    unit_samples: Count = 4096
+    """About how many samples go into one unit of work, and so into one file."""
+    workers: Count | None = None
+    """Actors. Default: one per GPU, or per 4 cores."""
+
+
+class EvaluateConfig(ScoringOptions, ClusterOptions):
+    defences: Names = ["none"]
+    """none, jpeg75, bits4, gaussian3, median3, mean3, resize80 and the like."""
+    workers: Count | None = None
+    """Actors. Default: one per GPU, or per 4 cores."""
+
+
+class RunConfig(SampleOptions, MaskOptions, TrainConfig):
+    eval_data: Paths = []
+    """The images to make samples of. Default: DATA itself."""
+
+
+class StatsConfig(Options):
+    by: Names = ["victim", "target"]
+    """Any of victim, target, generator, kind, surrogate, defence, eps, label, dataset."""
+    only_correct: bool = False
+    """Keep only sources that the victim classified correctly."""
+    exclude_already_target: bool = False
+    """Leave out sources that the victim took for the target before the attack."""
+    compare: Literal["generator", "kind", "surrogate", "dataset"] | None = None
+    """Give paired differences between the values of this column, on the source-target pairs that they share."""
+
+
+class ExportConfig(Options):
+    format: Literal["wds", "imagefolder"] = "wds"
+    """WebDataset shards that timm reads, or a folder per class."""
+    min_fooled: Annotated[int, Field(ge=0)] = 0
+    """Keep only samples that at least this many black-box victims took for the target."""
+    clean: Annotated[int, Field(ge=0)] = 0
+    """Mix in this many copies of each clean source."""
+    validation: Share = 0
+    """Share of the sources, with all their samples, that form a validation split."""
+    shard_size: Count = 1000
+    """Images in each shard."""
+    seed: Seed = 0
+    """Fixes the split and the shuffle."""
+
+
+class PackConfig(LabelOptions):
+    classes: str = "imagenet"
+    """What labels refer to: imagenet, or a text file with one class name a line."""
+    shard_size: Count = 1000
+    """Images in each shard."""
+
+
+class ImportConfig(Options):
+    surrogates: Names | None = None
+    """What the checkpoint was trained against, by full timm name, such as resnet152.tv_in1k."""
+    targets: Names = ["N8"]
+    """The classes that it was trained for."""
+    eps: Eps = 16
+    """The bound that it was trained for, in 255ths."""
+    size: Size | None = None
+    """Side of the images, in pixels. Default: the first surrogate's."""
+
+
+class ReproduceConfig(ClusterOptions, LabelOptions):
+    data: Paths = []
+    """The photos to train on."""
+    eval_data: Paths = []
+    """The photos to score on."""
+    budget: Annotated[float, Field(gt=0, le=1)] = 1
+    """Share of the paper's surrogate views that each method gets."""
+    iterations: Count | None = None
+    """Steps of the per-image attacks. Default: each one's own, scaled by the budget."""
+    methods: Names | None = None
+    """Only these rows of the table."""
+    surrogates: Names | None = None
+    """In place of the paper's. The table says so."""
+    victims: Names | None = None
+    """In place of the paper's. The table says so."""
+    weights: dict[str, str] = {}
+    """Weight files, by column, for victims that no hub serves."""
+    targets: Names | None = None
+    """In place of the paper's. The table says so."""
+    size: Size | None = None
+    """Side of the images, in pixels. Default: the surrogate's."""
+    limit: Count | None = None
+    """Score only the first so many photos."""
+    seed: Seed = 0
+    """The seed of every job."""
+
+
+class ModelFile(Options):
+    """A classifier described in TOML. Paths in it are relative to the file."""
+
+    model: str
+    name: str | None = None
+    weights: str | None = None
+    classes: tuple[str, ...] | str | None = None
+    size: Size | None = None
+    mean: tuple[float, float, float] | None = None
+    std: tuple[Annotated[float, Field(gt=0)], ...] | None = Field(None, min_length=3, max_length=3)
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    class_map: dict[str, str | int] | None = None
+
+
+COMMANDS: dict[str, type[Options]] = {
+    "run": RunConfig,
+    "train": TrainConfig,
+    "finetune": FinetuneConfig,
+    "generate": GenerateConfig,
+    "evaluate": EvaluateConfig,
+    "stats": StatsConfig,
+    "export": ExportConfig,
+    "pack": PackConfig,
+    "import": ImportConfig,
+    "reproduce": ReproduceConfig,
+}

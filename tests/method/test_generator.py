@@ -1,0 +1,111 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cgnc
+from cgnc.classes import Classes, imagenet
+from cgnc.errors import InputError
+from cgnc.generator import Generator
+from tests.support import TARGETS, batch, random_generator
+
+FAST = random_generator()
+
+
+@given(st.integers(16, 70), st.integers(16, 70), st.integers(0, 255), st.integers(0, 2**31))
+def test_any_size_and_eps_stays_within_the_bound(height, width, eps, seed):
+    images = torch.randint(256, (2, 3, height, width), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    adversarial = FAST.perturb(images, TARGETS[:2], eps)
+    assert (adversarial.dtype, adversarial.shape) == (torch.uint8, images.shape)
+    assert min(eps, 1) <= (adversarial.int() - images).abs().max() <= eps
+
+
+@pytest.mark.parametrize("architecture", ["fast", "paper"])
+@pytest.mark.parametrize("size", [32, 64, 299])
+def test_inference_agrees_with_the_network_that_trains(architecture, size):
+    generator, images = random_generator(size, architecture=architecture), batch(1, size)
+    with torch.no_grad():
+        exact = (images + 16 * generator.network.eval()(images / 255, torch.tensor([1]))).round().clamp(0, 255)
+    assert ((generator.perturb(images, TARGETS[1]) - exact).abs() <= 1).float().mean() >= 0.99
+
+
+@pytest.mark.parametrize("architecture", ["fast", "paper"])
+def test_samples_that_share_a_source_are_those_made_alone(architecture):
+    generator, images = random_generator(32, architecture=architecture), batch(2, 32)
+    sources, targets = [1, 1, 0, 1], [150, 426, 843, 843]
+    alone = generator.perturb(images[sources], targets)
+    assert (generator.perturb(images, targets, sources=sources).int() - alone).abs().max() <= 1
+    assert (alone[0] != alone[1]).any()
+
+
+def test_a_file_describes_itself(tmp_path):
+    FAST.save(tmp_path / "g.safetensors")
+    loaded = cgnc.load(tmp_path / "g.safetensors", "cpu")
+    assert (loaded.description, loaded.hash) == (FAST.description, FAST.hash)
+    assert torch.equal(loaded.perturb(batch(2, 64), "sea lion"), FAST.perturb(batch(2, 64), torch.tensor([150, 150])))
+    with pytest.raises(InputError, match="cut is not a whole"):
+        Generator.from_bytes(FAST.to_bytes()[:-9], "cut")
+
+
+@pytest.mark.parametrize("architecture", ["fast", "paper"])
+def test_a_child_starts_as_its_parent(architecture):
+    parent, images = random_generator(32, architecture=architecture), batch(2, 32)
+    child = Generator.from_bytes(parent.child(426).to_bytes(), "child")
+    assert child.description.parent == parent.hash
+    assert (child.perturb(images, 426).int() - parent.perturb(images, 426)).abs().max() <= 1
+
+
+def test_a_new_class_starts_from_the_class_that_its_text_is_closest_to():
+    parent = random_generator(targets=imagenet().select("golden retriever,barometer,fig"))
+    tile = parent.child(imagenet().find("Labrador retriever")).network.bank(torch.tensor([0])).flatten()
+    likeness = torch.cosine_similarity(parent.network.bank(torch.arange(3)).flatten(1), tile)
+    assert likeness[0] > 0.9 > 0.3 > likeness[1:].max()
+
+
+@pytest.mark.parametrize(
+    ("images", "targets", "message"),
+    [
+        (batch(1, 32) / 255, 150, "uint8"),
+        (batch(1, 32).permute(0, 2, 3, 1), 150, r"\[N, 3, H, W\]"),
+        (batch(1, 32), "fig", "not trained for 'fig'. It has sea lion"),
+        (batch(2, 32), [150], "1 for 2 images"),
+    ],
+)
+def test_misuse_is_named(images, targets, message):
+    with pytest.raises(InputError, match=message):
+        FAST.perturb(images, targets)
+
+
+def test_classes_are_found_by_index_id_name_and_set():
+    assert imagenet().select(["150", "n02077923", "Sea_Lion", 3]) == (150, 3)
+    assert [len(imagenet().select(name)) for name in ("N8", "c20", "C50", "C100", "C200", "all")] == [
+        8,
+        20,
+        50,
+        100,
+        200,
+        1000,
+    ]
+    assert Classes.named([name.replace(" ", "_") for name in imagenet().names]).is_imagenet
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("crane", r"134 \(.*bird.*or 517"),
+        ("sea loin", "Did you mean 'sea lion'"),
+        ("1000", "0 to 999"),
+        ("-1", "0 to 999"),
+    ],
+)
+def test_a_bad_class_gets_the_candidates(name, message):
+    with pytest.raises(InputError, match=message):
+        imagenet().select(name)
+
+
+def test_the_batch_transform_never_aims_at_the_label():
+    images, attack = batch(1, 32).repeat(40, 1, 1, 1), cgnc.RandomPerturbation(FAST, share=0.75, seed=0)
+    made = attack(images, torch.full((40,), 150))
+    candidates = torch.cat([images[:1], FAST.perturb(images[:3], TARGETS)])
+    clean, as_label, *others = (made[:, None].int() - candidates).abs().amax((2, 3, 4)).argmin(1).bincount(minlength=4)
+    assert as_label == 0 and 4 <= clean <= 18 and min(others) >= 8

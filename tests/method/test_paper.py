@@ -1,0 +1,87 @@
+import io
+import json
+import math
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+import cgnc
+import pipeline
+from cgnc import text
+from cgnc.errors import InputError
+from tests.support import ROOT, batch, write
+
+GOLDEN = np.load(ROOT / "tests/data/golden.npz")
+
+
+def authors_checkpoint():
+    """The weights behind golden.npz: each tensor is drawn from a stream seeded by its key."""
+    state = {}
+    for key, shape in json.loads((ROOT / "tests/data/checkpoint_layout.json").read_text()).items():
+        random = np.random.RandomState(zlib.crc32(key.encode()))
+        if not shape:
+            values = 0
+        elif key.endswith("running_var"):
+            values = random.uniform(0.5, 1.5, shape)
+        elif len(shape) == 1:
+            values = random.standard_normal(shape) / 10 + key.endswith("weight")
+        else:
+            values = random.standard_normal(shape) / math.sqrt(math.prod(shape[1:]))
+        state[key] = torch.tensor(values, dtype=torch.float32 if shape else torch.long)
+    state["snlinear.weight_v"] = torch.ones(512) / math.sqrt(512)
+    state["snlinear.weight_u"] = torch.nn.functional.normalize(state["snlinear.weight_orig"].sum(1), dim=0)
+    return state
+
+
+def saved(value):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+@pytest.fixture(scope="module")
+def imported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("authors")
+    checkpoint = write(folder / "model.pth", saved(authors_checkpoint()))
+    pipeline.import_checkpoint(checkpoint, folder / "g.safetensors", surrogates="resnet152.tv_in1k")
+    return folder / "g.safetensors"
+
+
+@pytest.mark.parametrize("size", [64, 43])
+def test_the_network_matches_the_authors_in_fp32(imported, size):
+    network = cgnc.load(imported, "cpu").network
+    network.conditions[:2] = torch.from_numpy(GOLDEN["text"])
+    delta = network(torch.from_numpy(GOLDEN[f"images_{size}"]) / 255, torch.arange(2)) * 16 / 255
+    assert (delta - torch.from_numpy(GOLDEN[f"delta_{size}"])).abs().max() < 1e-5
+
+
+def test_the_default_path_is_within_one_level_of_fp32(imported):
+    images, reference = batch(1, 224), cgnc.load(imported, "cpu").network
+    with torch.no_grad():
+        exact = (images + 16 * reference(images / 255, torch.tensor([0]))).round().clamp(0, 255)
+    assert (exact != images).float().mean() > 0.5
+    assert ((cgnc.load(imported).perturb(images, "sea lion") - exact).abs() <= 1).float().mean() >= 0.99
+
+
+def test_an_import_rebuilds_the_authors_prompts(imported):
+    generator = cgnc.load(imported, "cpu")
+    assert generator.description.prompts[0] == "a photo of a sea_lion"
+    assert generator.description.surrogates == {"resnet152.tv_in1k": None}
+    live = text.encode(generator.description.prompts)
+    assert (live * generator.network.text).sum(1).min() > 0.9999
+
+
+class Payload:
+    def __reduce__(self):
+        return print, ("this ran",)
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>", saved({"weight": torch.ones(1)}), saved(Payload())], ids=range(4))
+def test_other_files_are_refused_and_never_run(tmp_path, capsys, content):
+    with pytest.raises(InputError, match=r"other\.pth is not a"):
+        pipeline.import_checkpoint(
+            write(tmp_path / "other.pth", content), tmp_path / "g.safetensors", surrogates="resnet152.tv_in1k"
+        )
+    assert "this ran" not in capsys.readouterr().out

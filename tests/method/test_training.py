@@ -1,0 +1,178 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from cgnc import training, views
+from cgnc.baselines.networks import DynamicConv
+from cgnc.baselines.partition import partition
+from cgnc.baselines.per_image import METHODS, PerImageAttack
+from cgnc.baselines.ttp import DistributionLoss
+from cgnc.classes import imagenet
+from cgnc.classifier import Classifier
+from cgnc.generator import Description, Generator
+from cgnc.losses import logit
+from cgnc.masks import patch_mask
+from cgnc.models import ModelSpec
+from cgnc.recipe import PRESETS, Budget
+from cgnc.training import Diverged, Training
+from tests.support import RESNET, batch, random_generator
+
+
+@pytest.fixture(scope="module")
+def surrogate():
+    return Classifier(ModelSpec(RESNET, size=32)).tuned(low_precision=True)
+
+
+def stream(count, size=32):
+    return itertools.repeat((batch(count, size), None))
+
+
+def fresh(name, size=32):
+    preset = PRESETS[name]
+    targets = (426,) if preset.single_target else (150, 426)
+    options = preset.options | ({"size": size} if preset.architecture == "fast" else {})
+    prompts = tuple(map(imagenet().prompt, targets))
+    return Generator.create(Description(preset.architecture, imagenet(), targets, prompts, size=size, options=options))
+
+
+@given(st.sampled_from([64, 224, 299]), st.floats(0, 0.99))
+def test_a_mask_zeroes_the_floor_of_the_share_of_whole_patches(size, ratio):
+    mask, whole = patch_mask(2, size, size, ratio, 32), size // 32
+    patches = mask[..., : 32 * whole, : 32 * whole].reshape(2, whole, 32, whole, 32).mean((2, 4))
+    assert set(patches.unique().tolist()) <= {0, 1}
+    assert (patches == 0).sum((1, 2)).tolist() == [int(ratio * whole**2 + 1e-9)] * 2
+    assert (mask == 0).sum() == 1024 * (patches == 0).sum()
+
+
+def test_mft_shows_the_surrogate_nine_clean_patches_of_49_in_each_view(monkeypatch):
+    surrogate, seen = Classifier(RESNET).tuned(low_precision=True), []
+    logits = views.View.logits
+    monkeypatch.setattr(
+        views.View, "logits", lambda view, shown, model: seen.append(shown - view.images) or logits(view, shown, model)
+    )
+    grey = torch.full((2, 3, 256, 256), 128, dtype=torch.uint8)
+    recipe = replace(PRESETS["paper"].finetune, batch=2)
+    list(Training(random_generator(224).child(150), [surrogate], recipe, Budget(steps=1)).run(iter([(grey, None)])))
+    clean = torch.cat(seen).abs().reshape(6, 3, 7, 32, 7, 32).amax((1, 3, 5)) == 0
+    assert clean.sum((1, 2)).tolist() == [9] * 6
+    assert len(clean.flatten(1).unique(dim=0)) == 6
+
+
+def test_the_papers_views_are_the_crop_a_turn_and_a_jitter():
+    photos = batch(8, 36) / 255
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        centre, turned, jittered = (view.images for view in views.draw(photos, 32, PRESETS["paper"].train, 0, False, 0))
+    assert torch.equal(centre, photos[..., 2:34, 2:34])
+    turns = [
+        [torch.equal(one.rot90(k, (1, 2)), other) for k in range(4)].index(True) for one, other in zip(centre, turned)
+    ]
+    assert len(set(turns)) > 1
+    assert jittered.shape == centre.shape and (jittered - centre).abs().mean() > 0.05
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_lowers_its_objective_and_saves(name, surrogate):
+    generator, recipe = (
+        fresh(name),
+        replace(PRESETS[name].train, batch=4, contrast=(1, 1), views=PRESETS[name].train.views[:1]),
+    )
+    own = DistributionLoss([surrogate], batch(5, 32)[4:], 32) if recipe.loss == "distribution" else None
+    run = Training(generator, [surrogate], recipe, Budget(steps=12), loss=own)
+    list(run.run(stream(4)))
+    losses = [point["loss"] for point in generator.description.history]
+    assert sum(losses[-3:]) < sum(losses[:3])
+    loaded = Generator.from_bytes(generator.to_bytes(), name)
+    assert (loaded.perturb(batch(1, 32), 426).int() - generator.perturb(batch(1, 32), 426)).abs().max() <= 1
+
+
+@pytest.mark.parametrize("name", ["fast", "paper"])
+def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch):
+    monkeypatch.setattr(training, "REPORT_SECONDS", 0)
+    recipe = replace(PRESETS[name].finetune, batch=2)
+    unbroken, resumed = (Training(fresh(name), [surrogate], recipe, Budget(steps=3)) for _ in range(2))
+    checkpoints = [unbroken.checkpoint() for state in unbroken.run(stream(2)) if state.step == 2]
+    resumed.resume(checkpoints[0], "checkpoint")
+    assert [state.step for state in resumed.run(stream(2))] == [3]
+    assert resumed.generator.hash == unbroken.generator.hash != fresh(name).hash
+
+
+def test_minutes_fit_the_whole_schedule_into_the_time(surrogate, monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(training, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    run = Training(fresh("fast"), [surrogate], replace(PRESETS["fast"].train, batch=2), Budget(seconds=10))
+    rates = [run.optimiser.param_groups[0]["lr"] / run.recipe.learning_rate for _ in run.run(stream(2))]
+    assert rates == pytest.approx([1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4, 0.2])
+
+
+def test_a_loss_that_is_not_finite_stops_before_any_checkpoint(surrogate):
+    run = Training(
+        fresh("fast"), [surrogate], PRESETS["fast"].train, Budget(steps=3), loss=lambda *a: logit(*a) * torch.nan
+    )
+    with pytest.raises(Diverged, match="finite"):
+        next(run.run(stream(8)))
+
+
+def test_man_gates_the_bottleneck_and_cgsp_has_no_attention_or_text():
+    man, cgsp = fresh("man").network.eval(), fresh("c-gsp").network
+    assert man.encoder.stem.in_channels == 3
+    first, second = man(batch(1, 32) / 255, torch.arange(2), torch.zeros(2, dtype=torch.long))
+    assert not torch.equal(first, second)
+    assert torch.equal(cgsp.conditions, torch.eye(2)) and not cgsp.decoder.attention
+
+
+def test_a_dynamic_convolution_is_not_linear_in_its_input():
+    conv, x = DynamicConv(nn.Conv2d(256, 256, 3, bias=False)), 3 + torch.randn(1, 256, 6, 6)
+    assert torch.allclose(conv.static(2 * x), 2 * conv.static(x), atol=1e-4)
+    assert not torch.allclose(conv(2 * x), 2 * conv(x), atol=1e-2)
+    network = fresh("dgta-pi").network
+    network(batch(2, 32) / 255, torch.zeros(2, dtype=torch.long)).square().sum().backward()
+    assert network.pattern.grad.abs().sum() > 0
+
+
+def test_the_ttp_loss_is_zero_only_on_the_targets_own_outputs(surrogate):
+    loss, targets = DistributionLoss([surrogate], batch(1, 32), 32), torch.zeros(2)
+    assert loss(loss.real.repeat(2, 1), targets).max() < 1e-5
+    assert loss(surrogate(batch(3, 32)[1:] / 255), targets).min() > 0.5
+
+
+def test_a_partition_separates_similar_classes():
+    vectors = torch.eye(3).repeat_interleave(2, 0) + 0.01 * torch.rand(6, 3)
+    groups = partition([10, 11, 20, 21, 30, 31], vectors, group_size=3)
+    assert [sorted(target // 10 for target in group) for group in groups] == [[1, 2, 3]] * 2
+
+
+def test_per_image_attacks_fool_their_surrogate_each_in_its_own_way():
+    surrogate, images, targets = Classifier(ModelSpec(RESNET, size=64)).tuned(True), batch(4, 64), [150, 426, 843, 62]
+    changes = {}
+    for method in METHODS:
+        adversarial = PerImageAttack(method, [surrogate], iterations=40).perturb(images, targets)
+        assert surrogate.score(adversarial, torch.tensor(targets)).prediction.tolist() == targets
+        changes[method] = adversarial.float() - images
+        assert changes[method].abs().max() == 16
+    roughness = {method: change.diff().abs().mean() / change.abs().mean() for method, change in changes.items()}
+    assert roughness["logit"] < 0.8 * roughness["dim"]
+    assert not torch.equal(changes["mim"], changes["dim"])
+
+
+@pytest.mark.parametrize("name", ["fast", "paper"])
+def test_no_tensor_is_left_on_the_cpu(name):
+    """Meta tensors refuse to mix with the CPU's, as CUDA's do."""
+    network = fresh(name).network.to("meta")
+    delta = network(torch.empty(2, 3, 32, 32, device="meta"), torch.arange(2))
+    assert (delta.device.type, delta.shape) == ("meta", (2, 3, 32, 32))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("name", ["fast", "paper"])
+def test_cuda_agrees_with_the_cpu(name, surrogate):
+    generator = fresh(name)
+    list(Training(generator, [surrogate], replace(PRESETS[name].finetune, batch=4), Budget(steps=5)).run(stream(4)))
+    assert generator.device.type == "cuda"
+    on_gpu = generator.perturb(batch(4, 32), 150)
+    assert ((generator.to("cpu").perturb(batch(4, 32), 150).int() - on_gpu).abs() <= 1).float().mean() >= 0.99

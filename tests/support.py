@@ -1,0 +1,139 @@
+"""Small files and servers that the tests make for themselves."""
+
+import io
+import os
+import socket
+import subprocess
+import sys
+import tarfile
+import time
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+
+from cgnc.classes import imagenet
+from cgnc.generator import Description, Generator
+from pipeline import storage
+from schemas.tables import SCHEMAS
+
+ROOT = Path(__file__).parents[1]
+CGNC = str(Path(sys.executable).with_name("cgnc"))
+RESNET = "resnet18.tv_in1k"
+TARGETS = (150, 426, 843)
+
+
+def photo(number=0, size=(96, 80)):
+    """A different part of a real photo for each number."""
+    name = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg")[number % 4]
+    left, top = number * 7 % 150, number * 13 % 60
+    with Image.open(str(files("skimage") / "data" / name)) as image:
+        return image.convert("RGB").resize(size, box=(left, top, left + 280, top + 230))
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def pixels(cell):
+    return np.asarray(Image.open(io.BytesIO(cell["bytes"] if isinstance(cell, dict) else cell)).convert("RGB"))
+
+
+def batch(count, size):
+    return torch.from_numpy(np.stack([photo(number, (size, size)) for number in range(count)])).permute(0, 3, 1, 2)
+
+
+def tar_bytes(members):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in members.items() if isinstance(members, dict) else members:
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def write(path, content):
+    storage.publish(str(path), content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def label_of(number):
+    """Some photos have no label, and some are of a target."""
+    return (None, 150, 3, 999, 0)[number % 5]
+
+
+def write_shards(folder, shards=2, each=5, first=0):
+    for shard in range(first, first + shards):
+        members = {}
+        for number in range(shard * each, (shard + 1) * each):
+            members[f"{number}.png"] = encoded(photo(number))
+            if label_of(number) is not None:
+                members[f"{number}.cls"] = str(label_of(number)).encode()
+        write(f"{folder}/{shard:02d}.tar", tar_bytes(members))
+    return str(folder)
+
+
+def random_generator(size=64, targets=TARGETS, architecture="fast", seed=0, **fields):
+    """Untrained, but with weights that make every part of the network count."""
+    options = {"size": size} if architecture == "fast" else {}
+    prompts = tuple(map(imagenet().prompt, targets))
+    fields = {"options": options, "surrogates": {RESNET: None}, "recipe": {"preset": architecture}} | fields
+    generator = Generator.create(Description(architecture, imagenet(), targets, prompts, size=size, **fields), seed)
+    random = torch.Generator().manual_seed(seed)
+    for name, parameter in generator.network.named_parameters():
+        if not parameter.any():
+            parameter.data.normal_(0, 0.7 if "bank" in name else 0.02, generator=random)
+    return generator
+
+
+def table(dataset, name):
+    """All rows of a table, read with pyarrow alone, in a fixed order."""
+    folder = f"{dataset}/{name}"
+    parts = [
+        pq.read_table(pa.BufferReader(storage.read(f"{folder}/{file}")))
+        for file in storage.names(folder)
+        if file.endswith(".parquet")
+    ]
+    order = [
+        column for column in ("sample_id", "source_id", "victim", "defence", "key") if column in SCHEMAS[name].names
+    ]
+    return pa.concat_tables(parts).sort_by([(column, "ascending") for column in order]).to_pylist()
+
+
+def contents(dataset):
+    return {name: table(dataset, name) for name in SCHEMAS}
+
+
+def cgnc(*arguments, code=0, prefix=(), env=None, **options):
+    """Run the command as a user would."""
+    done = subprocess.run(
+        [*prefix, CGNC, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=600,
+        **options,
+    )
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
