@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import gaussian_blur
 
 from cgnc.errors import InputError
 
@@ -28,6 +27,8 @@ def _bits(image: Tensor, bits: int, seed: int) -> Tensor:
 
 
 def _gaussian(image: Tensor, side: int, seed: int) -> Tensor:
+    from torchvision.transforms.v2.functional import gaussian_blur  # Seconds to import.
+
     return gaussian_blur(image.float(), [side, side])
 
 

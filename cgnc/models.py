@@ -1,4 +1,7 @@
-"""Turn a model's name into a network, with its preprocessing and its classes."""
+"""Turn a model's name into a network, with its preprocessing and its classes.
+
+timm and torchvision take seconds to import, so each is imported where it is used: a job without victims needs neither.
+"""
 
 import importlib
 import importlib.util
@@ -10,9 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-import torchvision
 from torch import Tensor, nn
 
 from cgnc import text
@@ -72,13 +73,17 @@ def load_model(spec: ModelSpec, job_classes: Classes | None = None) -> Model:
             model = _timm(spec, stated)
         if spec.weights:
             assert isinstance(model.network, nn.Module), "a model that returns only labels takes no weights file"
-            model.network.load_state_dict(timm.models.load_state_dict(spec.weights, weights_only=True))
+            from timm.models import load_state_dict
+
+            model.network.load_state_dict(load_state_dict(spec.weights, weights_only=True))
     given = {key: getattr(spec, key) for key in ("name", "size", "mean", "std", "interpolation") if getattr(spec, key)}
     return replace(model, classes=stated or model.classes, **given)
 
 
 def published_size(name: str) -> int:
     """The input size of timm's weights of this full name, without downloading them."""
+    import timm
+
     known = timm.list_pretrained()
     if name not in known:
         raise InputError(f"timm has no weights of the full name {name!r}.{did_you_mean(f'{name}.tv_in1k', known)}")
@@ -99,6 +104,8 @@ def _naming(spec: ModelSpec) -> Iterator[None]:
 
 
 def _timm(spec: ModelSpec, stated: Classes | None) -> Model:
+    import timm
+
     hub = ":" in spec.model
     if not hub and not timm.is_model(spec.model):
         raise InputError(f"timm has no model {spec.model!r}.{did_you_mean(spec.model, timm.list_pretrained())}")
@@ -113,6 +120,8 @@ def _timm(spec: ModelSpec, stated: Classes | None) -> Model:
 
 
 def _torchvision(spec: ModelSpec, stated: Classes | None) -> Model:
+    import torchvision
+
     name = spec.model.partition(":")[2]
     weights = torchvision.models.get_model_weights(name)["IMAGENET1K_V1"]
     if spec.weights and stated:

@@ -192,7 +192,7 @@ def _show_run(result: dict[str, Any]) -> None:
 
 def main() -> None:
     try:
-        app(exit_on_error=False, print_error=False)
+        app(sys.argv[1:], exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
         from pipeline.settings import explain

@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -41,7 +42,12 @@ class Tally:
         self.done: dict[str, float] = {}
         self.expected: dict[str, float] = {}
         self.failures: dict[str, str] = {}
+        self.attempts: Counter[str] = Counter()
         self.detail = ""
+
+    def attempt(self, key: str) -> int:
+        self.attempts[key] += 1
+        return self.attempts[key]
 
     def fail(self, key: str, message: str) -> None:
         self.failures[key] = message

@@ -56,6 +56,8 @@ class LearningOptions(ClusterOptions):
     """Training time of the whole command. The schedule is fitted to it."""
     seed: Seed = 0
     """Fixes the initial weights, the order of the photos and their views."""
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 15
+    """The least time between checkpoints. Large ones are spaced further, to take at most 3% of the time."""
     prompts: dict[str, str] = {}
     """CLIP prompts by class, in place of "a photo of a NAME"."""
     recipe: dict[str, Any] = {}

@@ -32,7 +32,7 @@ def cli(capsys, monkeypatch):
         (f"train DATA --out OUT --surrogates {RESNET} --targets crane", "ambiguous"),
         ("train DATA --out OUT --preset slow", "no preset 'slow'"),
         ("train DATA --out OUT --eps 0.06", "eps"),
-        ("train DATA --out OUT --steps 0", "The option steps cannot be 0"),
+        ("train DATA --out OUT --steps 0", "The option steps cannot be '0'"),
         ("train DATA --out OUT --steps 5 --minutes 1", "not both"),
         ("train DATA --out OUT --recipe.bach 4", "Did you mean 'batch'"),
         ("train DATA --out OUT --config none.toml", "There is no file"),

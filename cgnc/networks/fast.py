@@ -4,7 +4,7 @@ That is most of what the paper's network learns to draw, and drawn directly it t
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,7 +33,8 @@ class TileBank(nn.Module):
 
     def __init__(self, text: Tensor, side: int, one_hot: bool) -> None:
         super().__init__()
-        self.levels = nn.ParameterList(torch.zeros(len(text), 3, side // scale, side // scale) for scale in SCALES)
+        self.side = side
+        self.entries = nn.Parameter(torch.zeros(len(text), sum(self._widths)))
         affinity = torch.eye(len(text))
         if not one_hot and len(text) > 1:
             affinity = (0.5 * self.affinity(text, text)).fill_diagonal_(1)
@@ -47,12 +48,16 @@ class TileBank(nn.Module):
         common = clip_text.common_direction().to(keys)
         return (F.normalize(queries - common) @ F.normalize(keys - common).T).clamp(min=0).square()
 
-    def mixed(self, slots: Tensor) -> list[Tensor]:
-        weights = self.weights[slots, :, None, None, None]
-        return [(level[self.neighbours[slots]] * weights).sum(1) for level in self.levels]
+    @property
+    def _widths(self) -> list[int]:
+        return [3 * (self.side // scale) ** 2 for scale in SCALES]
+
+    def mixed(self, slots: Tensor) -> Tensor:
+        return F.embedding_bag(self.neighbours[slots], self.entries, mode="sum", per_sample_weights=self.weights[slots])
 
     def forward(self, slots: Tensor) -> Tensor:
-        tiles, *coarser = self.mixed(slots)
+        levels = zip(self.mixed(slots).split(self._widths, 1), SCALES)
+        tiles, *coarser = (level.unflatten(1, (3, self.side // scale, -1)) for level, scale in levels)
         for level, scale in zip(coarser, SCALES[1:]):
             wrapped = F.interpolate(F.pad(level, (1, 1, 1, 1), mode="circular"), scale_factor=scale, mode="bilinear")
             tiles = tiles + wrapped[..., scale:-scale, scale:-scale]
@@ -97,19 +102,18 @@ class FastNetwork(Network):
         ]
 
     def forward(self, images: Tensor, slots: Tensor, of: Index = EACH) -> Tensor:
-        height, width = (-(-side // BLOCK) * BLOCK for side in images.shape[2:])
-        tiles = self.bank(upload(slots, images.device)).repeat(1, 1, height // self.side + 2, width // self.side + 2)
-        # In training the tile lies anywhere, so that it has to work wherever the photo's subject is.
-        corners = torch.randint(self.side if self.training else 1, (len(slots), 2)).tolist()
-        pattern = torch.stack([tile[:, y : y + height, x : x + width] for tile, (y, x) in zip(tiles, corners)])
-        return self._draw(images, _blocks(pattern), slots, of)
+        tiles = self.bank(upload(slots, images.device))
+        if self.training:  # The tile lies anywhere, so that it has to work wherever the photo's subject is.
+            shifts = torch.randint(self.side, (len(slots), 2)).tolist()
+            tiles = torch.stack([tile.roll(shift, (1, 2)) for tile, shift in zip(tiles, shifts)])
+        return self._draw(images, _blocks(tiles), slots, of)
 
     def frozen(self) -> Callable[..., Tensor]:
         network: Any = super().frozen()
         dtype = best_dtype(self.text.device)
         network.refiner.to(dtype, memory_format=torch.channels_last)
         tile = cache(lambda slot: _blocks(network.bank(upload(torch.tensor([slot]), self.text.device))).to(dtype))
-        return partial(network._from_tiles, tile)
+        return lambda images, slots, of: network._draw(images, torch.cat([*map(tile, slots.tolist())]), slots, of)
 
     def of_slot(self, slot: int) -> Network:
         return self._with_tile(self.text[[slot]], self.conditions[[slot]], self.bank.mixed(torch.tensor([slot])))
@@ -118,37 +122,24 @@ class FastNetwork(Network):
         self.require_text()
         text = text.to(self.text)
         weights, slots = self.bank.affinity(text, self.text)[0].topk(min(NEIGHBOURS, len(self.text)))
-        return self._with_tile(
-            text, text, [torch.tensordot(weights, level, 1)[None] for level in self.bank.mixed(slots)]
-        )
+        return self._with_tile(text, text, weights[None] @ self.bank.mixed(slots))
 
-    def _with_tile(self, text: Tensor, condition: Tensor, levels: list[Tensor]) -> Network:
+    def _with_tile(self, text: Tensor, condition: Tensor, entry: Tensor) -> Network:
         with torch.random.fork_rng(devices=[]):
             network = FastNetwork(text, condition, self.size, self.one_hot)
         own = {name: tensor for name, tensor in self.state_dict().items() if name.startswith(("gains", "refiner"))}
-        network.load_state_dict(
-            own | {f"bank.levels.{number}": level for number, level in enumerate(levels)}, strict=False
-        )
+        network.load_state_dict(own | {"bank.entries": entry}, strict=False)
         return network.to(text.device)
 
-    def _from_tiles(self, tile: Callable[[int], Tensor], images: Tensor, slots: Tensor, of: Index = EACH) -> Tensor:
-        rows, columns = (-(-side // BLOCK) for side in images.shape[2:])
-        tiles = torch.cat([tile(slot) for slot in slots.tolist()]).permute(0, 2, 3, 1)
-        pattern = tiles.repeat(1, -(-rows // tiles.shape[1]), -(-columns // tiles.shape[2]), 1)[:, :rows, :columns]
-        return self._draw(images, pattern.permute(0, 3, 1, 2), slots, of)
-
-    def _draw(self, images: Tensor, pattern: Tensor, slots: Tensor, of: Index) -> Tensor:
+    def _draw(self, images: Tensor, tiles: Tensor, slots: Tensor, of: Index) -> Tensor:
         height, width = images.shape[2:]
-        with torch.autocast(images.device.type, enabled=False):
-            x = F.pad(images, (0, -width % BLOCK, 0, -height % BLOCK), mode="replicate").contiguous()
-            details = [
-                x
-                - F.interpolate(F.avg_pool2d(x, k, ceil_mode=True), scale_factor=k, mode="bilinear")[
-                    ..., : x.shape[2], : x.shape[3]
-                ]
-                for k in DETAIL
-            ]
-        damping = _blocks(torch.stack([gain * detail for gain, detail in zip(self.gains, details)]).sum(0))
+        pattern = tiles.permute(0, 2, 3, 1)
+        for axis, side in ((1, height), (2, width)):
+            pattern = torch.cat([pattern] * -(-side // self.side), axis).narrow(axis, 0, -(-side // BLOCK))
+        pattern = pattern.permute(0, 3, 1, 2)
+        x = F.pad(images, (0, -width % BLOCK, 0, -height % BLOCK), mode="replicate").contiguous()
+        details = [x - _local_mean(x, side) for side in DETAIL]
+        damping = _blocks(torch.addcmul(self.gains[0] * details[0], self.gains[1], details[1]))
         seen = _blocks(2 * x - 1 + 4 * details[-1])
         drawn = pattern - damping.to(pattern.dtype)[of]
         condition = self.condition(slots).to(pattern.dtype)
@@ -159,3 +150,8 @@ class FastNetwork(Network):
 
 def _blocks(pixels: Tensor) -> Tensor:
     return F.pixel_unshuffle(pixels, BLOCK).contiguous(memory_format=torch.channels_last)
+
+
+def _local_mean(x: Tensor, side: int) -> Tensor:
+    smooth = F.interpolate(F.avg_pool2d(x, side, ceil_mode=True), scale_factor=side, mode="bilinear")
+    return smooth[..., : x.shape[2], : x.shape[3]]

@@ -143,8 +143,7 @@ class PaperNetwork(Network):
     def bound(self, raw: Tensor, images: Tensor) -> Tensor:
         # The decoder rounds sizes up to a multiple of 4. The paper drops the first row and the last column.
         height, width = images.shape[2:]
-        with torch.autocast(raw.device.type, enabled=False):
-            return F.conv2d(raw[..., -height:, :width].float().tanh(), self.blur, padding=1, groups=3)
+        return F.conv2d(raw[..., -height:, :width].float().tanh(), self.blur, padding=1, groups=3)
 
     def frozen(self) -> Callable[..., Tensor]:
         network = deepcopy(self).eval().requires_grad_(False)
@@ -162,5 +161,5 @@ def normed(conv: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
 
 def _reflect(x: Tensor, by: int) -> Tensor:
     # Autocast on the CPU would send the padding to fp32 and back.
-    with torch.autocast(x.device.type, enabled=False):
+    with torch.autocast("cpu", enabled=False):
         return F.pad(x, (by,) * 4, mode="reflect")

@@ -12,7 +12,9 @@ from rich.cells import cell_len
 
 from pipeline import escaping
 
-RATES = frozenset(["success", "low", "high", "top5", "fooling", "clean_accuracy", "first_success", "second_success", "difference"])
+RATES = frozenset(
+    ["success", "low", "high", "top5", "fooling", "clean_accuracy", "first_success", "second_success", "difference"]
+)
 """The columns of `stats` that people read as percentages."""
 
 

@@ -46,7 +46,7 @@ def examples(dataset: Dataset) -> list[Example]:
     transfers = [name for name in dataset.names("transfers") if unit_of(name) in units and name.endswith("-none")]
     with connect(dataset) as database:
         rows = (
-            database.execute(
+            database.sql(
                 f"""SELECT sample_id, source_id, s.label, target, generator, eps, key, predictions, coalesce(fooled, 0) AS fooled
                 FROM {scan(dataset, "samples", units)} s
                 JOIN (SELECT source_id, key FROM {scan(dataset, "sources", units)}) USING (source_id)

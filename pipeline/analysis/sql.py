@@ -30,7 +30,8 @@ def sql(dataset: storage.Location, query: str) -> pa.Table:
                 columns = ", ".join(name for name in schema.names if name != "image")
                 database.execute(f"CREATE VIEW {table} AS SELECT {columns} FROM {scan(opened, table)}")
         try:
-            return database.execute(query).to_arrow_table()
+            result = database.sql(query)
+            return pa.table({}) if result is None else result.to_arrow_table()
         except duckdb.Error as error:
             raise InputError(storage.redacted(str(error))) from error
 

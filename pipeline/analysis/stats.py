@@ -101,12 +101,10 @@ def _summed(database: duckdb.DuckDBPyConnection, queries: Iterable[str], keys: l
     grouping = ", ".join(keys)
     total: Any = None
     for query in queries:
-        part = database.execute(query).to_arrow_table()
+        part = database.sql(query).to_arrow_table()
         database.register("parts", part if total is None else pa.concat_tables([total, part]))
         sums = ", ".join(f"sum({name})::DOUBLE AS {name}" for name in part.schema.names if name not in keys)
-        total = database.execute(
-            f"SELECT {grouping}, {sums} FROM parts GROUP BY ALL ORDER BY {grouping}"
-        ).to_arrow_table()
+        total = database.sql(f"SELECT {grouping}, {sums} FROM parts GROUP BY ALL ORDER BY {grouping}").to_arrow_table()
     return total.to_pylist()
 
 

@@ -9,7 +9,7 @@ from cgnc.errors import InputError, JobError
 from pipeline import resources, storage
 from pipeline.cluster import ALLOCATOR
 
-_RETRIES = 10
+_MOST_ATTEMPTS = 10
 _UNITS_AHEAD = 2
 
 
@@ -38,9 +38,7 @@ def fan_out(
     if split:
         # Reading waits on storage, so it reserves no core: actors may hold them all.
         readers = ray.data.TaskPoolStrategy(size=1 + workers.count // 4)
-        rows = rows.map_batches(
-            _split, fn_args=(split,), batch_size=None, compute=readers, num_cpus=0, max_retries=_RETRIES
-        )
+        rows = rows.map_batches(_split, fn_args=(split,), batch_size=None, compute=readers, num_cpus=0)
     rows = rows.map_batches(
         _Actor,
         fn_constructor_args=(start, workers.cpus),
@@ -54,7 +52,6 @@ def fan_out(
         ),
         num_cpus=workers.cpus,
         num_gpus=workers.gpus,
-        max_task_retries=_RETRIES,
         runtime_env={"env_vars": ALLOCATOR},
     )
     failures = []
@@ -67,6 +64,14 @@ def fan_out(
     except ray.exceptions.RayError as error:
         raise JobError(f"Ray gave up on a worker: {error}\nRun the same command again to go on.") from error
     return sorted(set(failures))
+
+
+def count_attempt(tally: Any, name: str) -> None:
+    """Ray retries for ever, which suits lost nodes but not work that kills its own process."""
+    import ray
+
+    if ray.get(tally.attempt.remote(name)) > _MOST_ATTEMPTS:
+        raise JobError(f"{name} killed its worker {_MOST_ATTEMPTS} times. If memory ran out, ask for fewer --workers.")
 
 
 def describe(error: Exception) -> str:

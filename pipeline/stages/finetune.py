@@ -91,7 +91,7 @@ def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any
             share = storage.claim(storage.join(url, ".cgnc/share.json"), asdict(whole.split(-(-len(targets) // slots))))
             with tracked("finetune", url, "classes", 1) as tally:
                 tally.expect.remote("classes", len(missing))
-                fitter = fitting.Fitter(shards, surrogates, own.size, config.seed, tally)
+                fitter = fitting.Fitter(shards, surrogates, own.size, config.seed, config.checkpoint_seconds, tally)
                 job = _Job(
                     url,
                     parent_url,

@@ -25,7 +25,6 @@ from pipeline.sources.discover import Shard
 from pipeline.sources.labels import Labelling
 from pipeline.sources.stream import Photos, Position, photos_of_classes
 
-CHECKPOINT_SECONDS = 15
 _CHECKPOINT_SHARE = 0.03
 """Checkpoints are spaced so that they take at most this share of the time."""
 _STUCK_BELOW = 0.05
@@ -74,6 +73,7 @@ class Fitter:
     surrogates: list[CheckedModel]
     size: int
     seed: int
+    checkpoint_seconds: float
     tally: Any
 
     @cached_property
@@ -102,7 +102,7 @@ class Fitter:
             training.resume(storage.read(checkpoint), storage.redacted(checkpoint))
         start = Position(*(training.state.data or ()))
         batches = self.photos.batches(recipe.batch, training.rows, start, torch.get_num_threads())
-        next_save, points = time.monotonic() + CHECKPOINT_SECONDS, len(training.state.history)
+        next_save, points = time.monotonic() + self.checkpoint_seconds, len(training.state.history)
         try:
             for state in training.run(batches, self.photos.held_out):
                 if rank:
@@ -117,7 +117,7 @@ class Fitter:
                     storage.publish(metrics, "".join(f"{json.dumps(point)}\n" for point in state.history).encode())
                 if (began := time.monotonic()) >= next_save and state.progress < 1:
                     storage.publish(checkpoint, training.checkpoint())
-                    next_save = began + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / _CHECKPOINT_SHARE)
+                    next_save = began + max(self.checkpoint_seconds, (time.monotonic() - began) / _CHECKPOINT_SHARE)
         except Diverged as error:
             kept = f" The last good checkpoint is {storage.redacted(checkpoint)}." if storage.exists(checkpoint) else ""
             raise Diverged(f"{error}{kept} Lower the recipe's learning_rate, under another --out.") from error

@@ -36,7 +36,9 @@ def run(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
     discover(eval_data, labelling(classes, config.labels, config.label_base))
 
     training = config.model_dump(include=set(TrainConfig.model_fields))
-    tuning = config.model_dump(include={*MaskOptions.model_fields, "seed", "address"}) | {"surrogates": named}
+    tuning = config.model_dump(include={*MaskOptions.model_fields, "checkpoint_seconds", "seed", "address"}) | {
+        "surrogates": named
+    }
     if config.minutes:
         training["minutes"], tuning["minutes"] = config.minutes * (1 - FINETUNE_SHARE), config.minutes * FINETUNE_SHARE
     elif config.steps:

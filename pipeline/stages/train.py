@@ -77,7 +77,13 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
             claim_folder(url, settings)
             with tracked("train", url, "steps", 1) as tally:
                 tally.expect.remote("train", 1)
-                job = _Job(url, start, recipe, budget, fitting.Fitter(shards, surrogates, size, config.seed, tally))
+                job = _Job(
+                    url,
+                    start,
+                    recipe,
+                    budget,
+                    fitting.Fitter(shards, surrogates, size, config.seed, config.checkpoint_seconds, tally),
+                )
                 _until_done(job, workers, tally)
     done = read_generator(path).description
     fitting.warn_if_stuck(done)

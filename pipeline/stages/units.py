@@ -9,6 +9,7 @@ from pipeline.dataset.layout import Dataset, shard_id, transfer_name, unit_name
 from pipeline.sources.discover import Shard
 from pipeline.sources.labels import Labelling
 from pipeline.sources.reader import Entry, read_shard
+from pipeline.stages.fanout import count_attempt
 from schemas.manifest import ShardRecord
 
 MAX_UNIT_BYTES = 256 << 20
@@ -75,6 +76,7 @@ class Splitter:
             yield piece
             return
         shard = piece.shard
+        count_attempt(self.tally, f"Part {shard.part} of {shard.name}")
         try:
             spool = read_shard(shard, self.labelling)
             entries = spool.entries[: piece.take]

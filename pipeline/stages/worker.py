@@ -22,6 +22,7 @@ from pipeline.dataset.layout import Dataset, footer
 from pipeline.models import CheckedModel
 from pipeline.sources.images import Pixels, UnreadableImage, decode, encode
 from pipeline.sources.reader import Entry
+from pipeline.stages.fanout import count_attempt
 from pipeline.stages.scoring import Scorer, stored_images
 from pipeline.stages.targets import draw_targets
 from pipeline.stages.units import Unit
@@ -58,6 +59,7 @@ class Worker:
                 self.by_target[target].append(generator)
 
     def __call__(self, unit: Unit) -> None:
+        count_attempt(self.job.tally, f"The unit {unit.name}")
         done = 0
 
         def advance(samples: int) -> None:

@@ -84,7 +84,8 @@ def test_every_preset_lowers_its_objective_and_saves(name, surrogate):
     )
     own = DistributionLoss([surrogate], batch(5, 32)[4:], 32) if recipe.loss == "distribution" else None
     run = Training(generator, [surrogate], recipe, Budget(steps=12), loss=own)
-    list(run.run(stream(4)))
+    # One photo throughout, so that the loss does not depend on which photo draws which target.
+    list(run.run(itertools.repeat((batch(1, 32).repeat(4, 1, 1, 1), None))))
     losses = [point["loss"] for point in generator.description.history]
     assert sum(losses[-3:]) < sum(losses[:3])
     loaded = Generator.from_bytes(generator.to_bytes(), name)
@@ -115,7 +116,7 @@ def test_a_loss_that_is_not_finite_stops_before_any_checkpoint(surrogate):
         fresh("fast"), [surrogate], PRESETS["fast"].train, Budget(steps=3), loss=lambda *a: logit(*a) * torch.nan
     )
     with pytest.raises(Diverged, match="finite"):
-        next(run.run(stream(8)))
+        next(run.run(stream(run.recipe.batch)))
 
 
 def test_man_gates_the_bottleneck_and_cgsp_has_no_attention_or_text():

@@ -81,7 +81,7 @@ def test_plain_timm_on_the_stored_pixels_gives_the_stored_predictions(dataset, v
 def test_plain_duckdb_reads_every_table_and_the_manifest_counts_them(dataset, tmp_path):
     copy = shutil.copytree(dataset, tmp_path / "copy")
     counts = {
-        name: duckdb.sql(f"SELECT count(*) FROM '{copy}/{name}/*.parquet'").fetchone()[0] for name in contents(copy)
+        name: duckdb.sql(f"SELECT count(*) FROM '{copy}/{name}/*.parquet'").fetchall()[0][0] for name in contents(copy)
     }
     assert counts == json.loads((copy / "manifest.json").read_text())["counts"]
     assert counts == {"sources": 10, "samples": 38, "transfers": 76, "skipped": 0}
