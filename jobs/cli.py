@@ -162,6 +162,27 @@ def import_checkpoint(
     _show(pipeline.import_checkpoint(checkpoint, out, **_given(options, config)))
 
 
+@app.command(sort_key=14)
+def reproduce(
+    table: str,
+    /,
+    *,
+    out: Out,
+    format: Format = "table",
+    config: Config = None,
+    options: Annotated[configs.ReproduceConfig | None, FLAGS] = None,
+) -> None:
+    """Measure a table of the paper again.
+
+    TABLE is multi-target, single-target, robust, ablation, defences, cross-domain or class-count.
+    """
+    from pipeline.analysis.formats import RATES, render
+
+    result = pipeline.reproduce(table, out, **_given(options, config))
+    print(render(result.table, format, RATES | {"published"}))
+    print("", *result.notes, sep="\n", file=sys.stdout if format in ("table", "markdown") else sys.stderr)
+
+
 def _given(options: configs.Options | None, config: str | None) -> dict[str, Any]:
     return {"config": config} | (options.model_dump(exclude_unset=True) if options else {})
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,6 @@ from pipeline import storage
 ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 _QUIET = {
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
@@ -72,6 +72,8 @@ def _connected(address: str | None) -> Iterator[None]:
             yield
             return
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+        # Ray keeps the first token that it reads, which would be the wrong one for the next connection.
+        stack.callback(ray._raylet.AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(ray.shutdown)
         # Ray puts the current directory on its workers' import path, where a user's pipeline.py would hide ours.
         with chdir(_PACKAGE_ROOT):
@@ -104,6 +106,8 @@ def _private_home(home: Path) -> dict[str, str]:
     """
     real = Path.home()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / ".ray").mkdir()
+    (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     for entry in real.glob(".*"):
         if entry.name != ".ray":
             (home / entry.name).symlink_to(entry)

@@ -194,9 +194,9 @@ class ReproduceConfig(ClusterOptions, LabelOptions):
     eval_data: Paths = []
     """The photos to score on."""
     budget: Annotated[float, Field(gt=0, le=1)] = 1
-    """Share of the paper's surrogate views that each method gets."""
-    iterations: Count | None = None
-    """Steps of the per-image attacks. Default: each one's own, scaled by the budget."""
+    """Share of the paper's training that each generator gets."""
+    iteration_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Share of their steps that the per-image attacks take. Default: the budget."""
     methods: Names | None = None
     """Only these rows of the table."""
     surrogates: Names | None = None

@@ -32,16 +32,19 @@ class RowDigest:
         return self._sha.hexdigest()[:16]
 
 
+def writer_options(schema: pa.Schema) -> dict[str, Any]:
+    # Encoded images do not compress, and their minimum and maximum would only swell the footer.
+    small = [name for name in schema.names if name != "image"]
+    return {"compression": dict.fromkeys(small, "zstd"), "use_dictionary": small, "write_statistics": small}
+
+
 def publish_table(url: str, schema: pa.Schema, chunks: Iterable[dict[str, Any]], draft: Path) -> Path:
     """Write chunks of columns to `draft` and publish it. Returns a local copy of what is then stored at `url`.
 
     If another worker published first, its file stands, and later tables are made from that one and not from ours.
     """
     digest = RowDigest()
-    small = [name for name in schema.names if name != "image"]
-    # Encoded images do not compress, and their minimum and maximum would only swell the footer.
-    options = {"compression": dict.fromkeys(small, "zstd"), "use_dictionary": small, "write_statistics": small}
-    with pq.ParquetWriter(draft, schema, **options) as writer:
+    with pq.ParquetWriter(draft, schema, **writer_options(schema)) as writer:
         for columns in chunks:
             rows = pa.table(columns, schema)
             digest.update(rows)

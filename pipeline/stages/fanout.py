@@ -11,6 +11,7 @@ from pipeline.cluster import ALLOCATOR
 
 _MOST_ATTEMPTS = 10
 _UNITS_AHEAD = 2
+_READ_AHEAD_BYTES = 256 << 20
 
 
 def fan_out(
@@ -35,13 +36,18 @@ def fan_out(
     # One unit to a block, so that a large shard's units spread over the actors as soon as they are read.
     context.target_max_block_size = context.target_min_block_size = 1
     context._max_num_blocks_in_streaming_gen_buffer = 1
+    # Reading is much faster than perturbing, and would otherwise fill the object store with shards.
+    limits = context.execution_options.resource_limits
+    context.execution_options.resource_limits = limits.copy(object_store_memory=workers.count * _READ_AHEAD_BYTES)
     if split:
         # Reading waits on storage, so it reserves no core: actors may hold them all.
         readers = ray.data.TaskPoolStrategy(size=1 + workers.count // 4)
         rows = rows.map_batches(_split, fn_args=(split,), batch_size=None, compute=readers, num_cpus=0)
+    # Large constructor arguments may be gone when an actor restarts. This reference lasts as long as the job.
+    held = [ray.put(start)]
     rows = rows.map_batches(
         _Actor,
-        fn_constructor_args=(start, workers.cpus),
+        fn_constructor_args=(held, workers.cpus),
         batch_size=None,
         # A minimum of one lets the job start while nodes come up, and go on when some are lost.
         compute=ray.data.ActorPoolStrategy(
@@ -94,8 +100,8 @@ def _split(batch: dict[str, Any], split: Callable[[Any], Iterator[Any]]) -> Iter
 
 
 class _Actor:
-    def __init__(self, start: Callable[[ThreadPoolExecutor], Callable[[Any], None]], cpus: int) -> None:
-        self.start, self.cpus = start, cpus
+    def __init__(self, held: list[Any], cpus: int) -> None:
+        self.held, self.cpus = held, cpus
         self.worker: Callable[[Any], None] | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -110,8 +116,9 @@ class _Actor:
     def _started(self) -> Callable[[Any], None]:
         # Not in the constructor, whose errors Ray would answer with endless restarts.
         if self.worker is None:
+            import ray
             import torch
 
             torch.set_num_threads(self.cpus)
-            self.worker = self.start(ThreadPoolExecutor(self.cpus))
+            self.worker = ray.get(self.held[0])(ThreadPoolExecutor(self.cpus))
         return self.worker

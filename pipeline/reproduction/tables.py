@@ -1,0 +1,214 @@
+"""`reproduce`: run every method of a table through the ordinary stages, and set our figures beside the published ones."""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from cgnc.classes import imagenet
+from cgnc.errors import InputError
+from pipeline import escaping, storage
+from pipeline.analysis.stats import stats
+from pipeline.cluster import Connection
+from pipeline.dataset.layout import short_hash
+from pipeline.generators import find_generators, read_generator
+from pipeline.models import check_surrogates, check_victims
+from pipeline.progress import say
+from pipeline.reproduction import plan
+from pipeline.reproduction.plan import Row, Table
+from pipeline.settings import configure
+from pipeline.sources.discover import discover
+from pipeline.sources.labels import labelling
+from pipeline.sources.stream import photos_of_classes
+from pipeline.stages.evaluate import evaluate
+from pipeline.stages.finetune import finetune
+from pipeline.stages.generate import generate
+from pipeline.stages.train import train
+from schemas.configs import ReproduceConfig
+
+_PAPERS_PHOTOS = 1000
+_MOST_TARGETS_PER_IMAGE = 8
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    table: pa.Table
+    """One row per method, target set, victim and defence. Under a dry run, one per method and target set."""
+    notes: list[str]
+    """Every way in which this run is not the paper's."""
+
+
+def reproduce(table: str, out: storage.Location, **options: Any) -> Reproduction:
+    """Tables that share `out` share their generators, and a rerun does only what is missing."""
+    config = configure(ReproduceConfig, options)
+    spec, url = plan.table_named(table, config.methods), storage.absolute(out)
+    if not config.data or not config.eval_data:
+        raise InputError("Give --data, the photos to train on, and --eval-data, the photos to score on.")
+    discover(config.data, None)
+    discover(config.eval_data, labelling(imagenet(), config.labels, config.label_base))
+    sets = {"given": config.targets} if config.targets else {name: [name] for name in spec.target_sets}
+    jobs = [(row, name, imagenet().select(targets)) for name, targets in sets.items() for row in spec.rows]
+    surrogates = config.surrogates or [spec.surrogate]
+    columns = [*map(plan.column_of, config.victims)] if config.victims else spec.victims
+    notes = _departures(spec, config)
+    if config.dry_run:
+        costs = [
+            {"method": row.name, "targets": name, "generators": len(row.groups(targets)) + row.finetune * len(targets)}
+            | {
+                "training_views": row.views(config.budget, targets),
+                "iterations": row.iterations(config.iteration_share or config.budget),
+            }
+            for row, name, targets in jobs
+        ]
+        victims_shown = ", ".join(plan.model_of(column) or f"{column} (needs --weights.{column})" for column in columns)
+        return Reproduction(
+            pa.Table.from_pylist(costs), [f"Surrogates: {', '.join(surrogates)}.", f"Victims: {victims_shown}.", *notes]
+        )
+
+    try:
+        check_surrogates(surrogates, imagenet())
+    except InputError as error:
+        raise InputError(
+            f"{error} Nothing is put in its place: to use another surrogate, give --surrogates."
+        ) from error
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch, Connection(config.address):
+        victims = _victims(columns, config, Path(scratch), notes)
+        for row, name, targets in jobs:
+            found: dict[tuple[str, str], dict[str, Any]] = {}
+            cost: dict[str, float | None] = {"training_seconds": None, "seconds_per_sample": None}
+            if gap := _lacks_photos(row, targets, config):
+                notes.append(f"Gap: {row.name}. {gap}")
+            else:
+                say(f"reproduce: {row.name}, {len(targets)} targets")
+                dataset, cost = _make(row, targets, surrogates, config, url)
+                if victims:
+                    evaluate(
+                        dataset,
+                        victims=[model for model, _ in victims.values()],
+                        defences=spec.defences,
+                        address=config.address,
+                    )
+                found = {
+                    (one["victim"], one["defence"]): one for one in stats(dataset, by="victim,defence").to_pylist()
+                }
+            for column, defence in ((column, defence) for column in columns for defence in spec.defences):
+                ours = found.get((victims[column][1], defence), {}) if column in victims else {}
+                published = spec.published(row, column, defence)
+                rows.append(
+                    {"method": row.name, "targets": name, "victim": column, "defence": defence}
+                    | {key: ours.get(key) for key in ("is_surrogate", "samples", "success", "low", "high")}
+                    | {"published": published and published / 100, **cost}
+                )
+                if ours and ours["sources"] != _PAPERS_PHOTOS:
+                    notes.append(f"Scored on {ours['sources']} photos. The paper has the 1000 of NIPS-2017.")
+    return Reproduction(pa.Table.from_pylist(rows), list(dict.fromkeys(notes)))
+
+
+def _departures(spec: Table, config: ReproduceConfig) -> list[str]:
+    share = config.iteration_share or config.budget
+    notes = {
+        f"Published figures: {spec.source}.": spec.source,
+        f"{spec.note}": spec.note,
+        f"Not at the paper's scale: each generator has {100 * config.budget:g}% of its training.": config.budget < 1,
+        f"Per-image attacks take {100 * share:g}% of their steps.": share < 1 and any(row.method for row in spec.rows),
+        f"Another surrogate than the paper's {spec.surrogate}.": config.surrogates not in (None, [spec.surrogate]),
+        "Other victims than the paper's.": config.victims,
+        "Other targets than the paper's.": config.targets,
+        f"Images are {config.size} px.": config.size,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _victims(
+    columns: list[str], config: ReproduceConfig, scratch: Path, notes: list[str]
+) -> dict[str, tuple[str, str]]:
+    """By column, what loads each victim and its name in the dataset. One that cannot be had becomes a note."""
+    models = {column: plan.model_of(column) for column in columns}
+    for number, (column, weights) in enumerate(config.weights.items()):
+        (path := scratch / f"{number}.toml").write_text(plan.model_file(column, storage.absolute(weights)), "utf-8")
+        models[column] = str(path)
+    found = {}
+    for column in columns:
+        try:
+            if (model := models[column]) is None:
+                raise InputError(f"No hub serves it: give --weights.{column} FILE.")
+            found[column] = model, check_victims([model], imagenet(), (), "fp32")[0].record.name
+        except InputError as error:
+            if column in config.weights:
+                raise
+            notes.append(f"Gap: {column}. {error}")
+    return found
+
+
+def _lacks_photos(row: Row, targets: tuple[int, ...], config: ReproduceConfig) -> str | None:
+    if row.preset == "ttp" and (labels := labelling(imagenet(), "auto", config.label_base)):
+        try:
+            photos_of_classes(discover(config.data, labels), labels, targets, 32, 1)
+        except InputError as error:
+            return str(error)
+    return None
+
+
+def _make(
+    row: Row, targets: tuple[int, ...], surrogates: list[str], config: ReproduceConfig, out: str
+) -> tuple[str, dict[str, float | None]]:
+    """The row's dataset, and what it cost."""
+    shared: dict[str, Any] = {"seed": config.seed, "address": config.address}
+
+    def folder(kind: str, name: str, own_targets: Any) -> str:
+        return storage.join(
+            out, kind, f"{escaping.file_name(name)}-{short_hash(surrogates, sorted(own_targets), digits=8)}"
+        )
+
+    trained = []
+    for group in row.groups(targets):
+        trained.append(folder("train", str(row.preset), group))
+        train(
+            config.data,
+            trained[-1],
+            preset=row.preset,
+            targets=group,
+            surrogates=surrogates,
+            steps=row.steps(config.budget),
+            size=config.size,
+            **shared,
+        )
+    used = trained
+    if row.finetune:
+        used = [folder("finetune", row.name, targets)]
+        finetune(
+            config.data,
+            used[0],
+            generator=trained[0],
+            surrogates=surrogates,
+            steps=row.steps(config.budget, True),
+            mask_ratio=row.mask_ratio,
+            **shared,
+        )
+    iterations = row.iterations(config.iteration_share or config.budget)
+    attack = (
+        {"method": row.method, "surrogates": surrogates, "targets": targets, "iterations": iterations}
+        if row.method
+        else {"generator": used}
+    )
+    sampling = config.model_dump(include={"size", "limit", "labels", "label_base"})
+    dataset, started = folder("datasets", row.name, targets), time.monotonic()
+    made = generate(
+        config.eval_data,
+        dataset,
+        victims="none",
+        targets_per_image=_MOST_TARGETS_PER_IMAGE,
+        **attack,
+        **sampling,
+        **shared,
+    )
+    # Kept from the first run that finishes the dataset, since a rerun has nothing to time. It includes start-up.
+    seconds = storage.claim(storage.join(dataset, ".cgnc/seconds.json"), time.monotonic() - started)
+    training = sum(
+        read_generator(file).description.history[-1]["seconds"] or 0 for file in find_generators({*trained, *used})
+    )
+    return dataset, {"training_seconds": float(training), "seconds_per_sample": seconds / max(1, made["samples"])}

@@ -1,0 +1,35 @@
+import pytest
+
+import pipeline
+from cgnc.errors import InputError
+from pipeline.reproduction import plan
+from tests.support import RESNET
+
+TABLES = ["multi-target", "single-target", "robust", "ablation", "defences", "cross-domain", "class-count"]
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_dry_run_lists_methods_models_and_cost(name, inputs, tmp_path):
+    result = pipeline.reproduce(
+        name, tmp_path / "out", data=inputs / "shards", eval_data=inputs / "shards", budget=0.5, dry_run=True
+    )
+    views = {(row["method"], row["targets"]): row["training_views"] for row in result.table.to_pylist()}
+    assert name == "single-target" or views["CGNC", "N8"] == pytest.approx(0.5 * 38.4e6, rel=0.01)
+    assert any("50% of its training" in note for note in result.notes) and not (tmp_path / "out").exists()
+    table = plan.table_named(name, None)
+    assert all(len(row.published) in (0, len(table.victims) * len(table.defences)) for row in table.rows)
+
+
+def test_a_table_runs_end_to_end_and_names_its_gaps(embedded, inputs, tmp_path):
+    options = {"data": inputs / "shards", "eval_data": inputs / "shards", "surrogates": RESNET, "size": 32, "limit": 2}
+    options |= {"budget": 1e-6, "targets": "fig", "victims": ["vgg16.tv_in1k", "R50-SIN"]}
+    result = pipeline.reproduce("defences", tmp_path, **options)
+    cells = {(row["method"], row["victim"], row["defence"]): row for row in result.table.to_pylist()}
+    assert len(cells) == 2 * 2 * 10 and cells["CGNC", "VGG-16", "jpeg75"]["published"] == pytest.approx(0.553)
+    assert (cells["fast", "VGG-16", "jpeg75"]["samples"], cells["fast", "VGG-16", "jpeg75"]["published"]) == (2, None)
+    assert cells["CGNC", "R50-SIN", "none"]["success"] is None
+    notes = " ".join(result.notes)
+    assert all(part in notes for part in ("Gap: R50-SIN", "Another surrogate", "Not at the paper's scale", "2 photos"))
+    assert pipeline.reproduce("defences", tmp_path, **options) == result
+    with pytest.raises(InputError, match="no row 'mim'"):
+        pipeline.reproduce("defences", tmp_path, methods="MIM", **options)
