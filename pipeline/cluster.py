@@ -3,6 +3,8 @@
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -19,6 +21,8 @@ from pipeline import storage
 ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 _QUIET = {
+    # Ray Data's own actors set off a warning at the level of an error, on every job.
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
@@ -76,7 +80,7 @@ def _connected(address: str | None) -> Iterator[None]:
         stack.callback(ray._raylet.AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(ray.shutdown)
         # Ray puts the current directory on its workers' import path, where a user's pipeline.py would hide ours.
-        with chdir(_PACKAGE_ROOT):
+        with chdir(_PACKAGE_ROOT), _no_native_stderr():
             if address:
                 try:
                     ray.init(address=address, **options)
@@ -85,17 +89,29 @@ def _connected(address: str | None) -> Iterator[None]:
                         f"No Ray cluster takes this job at {storage.redacted(address)}: {error}"
                     ) from error
             else:
-                home = stack.enter_context(tempfile.TemporaryDirectory(prefix="cgnc-home-"))
-                stack.callback(ray.shutdown)
-                # Ray reads the loopback switch when it is first imported, which the caller may have done.
-                stack.enter_context(patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
-                with patch.dict(os.environ, _private_home(Path(home))):
-                    ray.init(address="local", include_dashboard=False, **options)
+                _start_embedded(stack, options)
         _embedded = not address
         try:
             yield
         finally:
             _embedded = False
+
+
+def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
+    import ray
+
+    home = tempfile.mkdtemp(prefix="cgnc-")
+    janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), home]
+    process = subprocess.Popen(janitor, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    # A line, since a forked child of ours may hold the pipe open.
+    stack.callback(process.communicate, b"\n")
+    stack.callback(ray.shutdown)
+    # Ray reads the loopback switch when it is first imported, which the caller may have done.
+    stack.enter_context(patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+    with patch.dict(os.environ, _private_home(Path(home))):
+        context = ray.init(address="local", include_dashboard=False, **options)
+    # Ray Train's helpers look up "the" cluster here. In the shared folder they would find the last `ray start`.
+    Path(home, "ray/ray_current_cluster").write_text(context.address_info["gcs_address"])
 
 
 def _private_home(home: Path) -> dict[str, str]:
@@ -106,12 +122,17 @@ def _private_home(home: Path) -> dict[str, str]:
     """
     real = Path.home()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (home / ".ray").mkdir()
+    (home / ".ray").mkdir(0o700)
+    (home / ".ray/auth_token").touch(0o600)
     (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     for entry in real.glob(".*"):
         if entry.name != ".ray":
             (home / entry.name).symlink_to(entry)
-    return {"HOME": str(home), "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(real / ".cache"))}
+    return {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(real / ".cache")),
+    }
 
 
 @contextmanager
@@ -123,6 +144,19 @@ def _quiet_logs() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def _no_native_stderr() -> Iterator[None]:
+    """Ray's C++ core announces its log level there, whatever that level is."""
+    saved = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _require_shared(out: str, inputs: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Options from keywords and TOML files, and the refusal of changed settings under one output."""
 
 import json
+import os
 import tomllib
 from typing import Any, TypeVar
 
@@ -17,7 +18,11 @@ _SETTINGS = ".cgnc/settings.json"
 
 def configure(kind: type[C], options: dict[str, Any]) -> C:
     """Keywords win over the file that `config` names. In it, a [command] table wins over the top level."""
-    given = {key: value for key, value in options.items() if value is not None}
+    given = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in options.items()
+        if value is not None
+    }
     layers = _file_layers(kind, storage.absolute(given.pop("config"))) if "config" in given else []
     merged: dict[str, Any] = {}
     for layer in [*layers, given]:

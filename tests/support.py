@@ -111,6 +111,19 @@ def contents(dataset):
     return {name: table(dataset, name) for name in SCHEMAS}
 
 
+def same_rows(first, second):
+    """Ids, bytes and predictions are equal. A probability's last bits depend on the number of threads."""
+
+    def split(tables):
+        rows = tables["transfers"]
+        return tables | {"transfers": [row | {"target_prob": None} for row in rows]}, [
+            row["target_prob"] for row in rows
+        ]
+
+    (first, ours), (second, theirs) = split(first), split(second)
+    return first == second and np.allclose(ours, theirs, rtol=1e-4, atol=0)
+
+
 def cgnc(*arguments, code=0, prefix=(), env=None, **options):
     """Run the command as a user would."""
     done = subprocess.run(

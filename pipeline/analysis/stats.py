@@ -13,6 +13,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+from scipy.special import stdtrit
 
 from cgnc.errors import InputError, did_you_mean
 from pipeline import escaping, storage
@@ -120,10 +121,15 @@ def _variance(sums: dict[str, Any]) -> float:
     return spread / sums["n"] ** 2 * sources / (sources - 1) if sources > 1 else 0
 
 
+def _t(sums: dict[str, Any]) -> float:
+    """Wider than Z, since the variance is itself estimated from the sources."""
+    return float(stdtrit(sums["sources"] - 1, 0.975))
+
+
 def _wilson(sums: dict[str, Any]) -> tuple[float, float]:
     """Wilson's interval, at the number of independent samples that would have the same variance."""
     p, variance = sums["s"] / sums["n"], _variance(sums)
-    n = min(p * (1 - p) / variance, sums["n"]) if variance > 1e-18 else sums["sources"]
+    n = min(p * (1 - p) / variance, sums["n"]) * (Z / _t(sums)) ** 2 if variance > 1e-18 else sums["sources"]
     centre, half = p + Z**2 / (2 * n), Z * math.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2))
     return max(0, min(p, (centre - half) / (1 + Z**2 / n))), min(1, max(p, (centre + half) / (1 + Z**2 / n)))
 
@@ -184,7 +190,7 @@ def _paired(
     for sums in _summed(database, queries, [*keys, "first", "second"]):
         difference, before = sums["s"] / sums["n"], sums["before"] / sums["n"]
         # Sources that all agree show no spread. The rule of three bounds what they may hide.
-        half = Z * math.sqrt(variance) if (variance := _variance(sums)) > 1e-18 else 3 / sums["sources"]
+        half = _t(sums) * math.sqrt(variance) if (variance := _variance(sums)) > 1e-18 else 3 / sums["sources"]
         found.append(
             {key: sums[key] for key in (*keys, "first", "second")}
             | {"pairs": int(sums["n"]), "sources": int(sums["sources"])}

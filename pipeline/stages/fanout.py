@@ -43,11 +43,9 @@ def fan_out(
         # Reading waits on storage, so it reserves no core: actors may hold them all.
         readers = ray.data.TaskPoolStrategy(size=1 + workers.count // 4)
         rows = rows.map_batches(_split, fn_args=(split,), batch_size=None, compute=readers, num_cpus=0)
-    # Large constructor arguments may be gone when an actor restarts. This reference lasts as long as the job.
-    held = [ray.put(start)]
     rows = rows.map_batches(
         _Actor,
-        fn_constructor_args=(held, workers.cpus),
+        fn_constructor_args=(start, workers.cpus),
         batch_size=None,
         # A minimum of one lets the job start while nodes come up, and go on when some are lost.
         compute=ray.data.ActorPoolStrategy(
@@ -100,8 +98,8 @@ def _split(batch: dict[str, Any], split: Callable[[Any], Iterator[Any]]) -> Iter
 
 
 class _Actor:
-    def __init__(self, held: list[Any], cpus: int) -> None:
-        self.held, self.cpus = held, cpus
+    def __init__(self, start: Callable[[ThreadPoolExecutor], Callable[[Any], None]], cpus: int) -> None:
+        self.start, self.cpus = start, cpus
         self.worker: Callable[[Any], None] | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -116,9 +114,8 @@ class _Actor:
     def _started(self) -> Callable[[Any], None]:
         # Not in the constructor, whose errors Ray would answer with endless restarts.
         if self.worker is None:
-            import ray
             import torch
 
             torch.set_num_threads(self.cpus)
-            self.worker = ray.get(self.held[0])(ThreadPoolExecutor(self.cpus))
+            self.worker = self.start(ThreadPoolExecutor(self.cpus))
         return self.worker

@@ -1,5 +1,7 @@
 import itertools
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -177,3 +179,31 @@ def test_cuda_agrees_with_the_cpu(name, surrogate):
     assert generator.device.type == "cuda"
     on_gpu = generator.perturb(batch(4, 32), 150)
     assert ((generator.to("cpu").perturb(batch(4, 32), 150).int() - on_gpu).abs() <= 1).float().mean() >= 0.99
+
+
+def one_of_two_ranks(rank, folder):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+    (folder / f"{rank}.safetensors").write_bytes(train_plainly(rank, 2).to_bytes())
+
+
+def train_plainly(rank, workers):
+    """With no random views, dropout or low precision, so that only the split of the batch differs."""
+    surrogate = Classifier(ModelSpec(RESNET, size=32)).tuned(False, torch.device("cpu"))
+    recipe = replace(PRESETS["fast"].train, batch=3, views=("centre",), contrast=(1, 1))
+    run = Training(fresh("fast"), [surrogate], recipe, Budget(steps=1), rank=rank, workers=workers)
+    with (
+        patch("torch.randint", lambda high, shape: torch.zeros(shape, dtype=torch.long)),
+        patch.object(training, "autocast", nullcontext),
+    ):
+        list(run.run(iter([(batch(3, 32)[run.rows], None)])))
+    return run.generator
+
+
+def test_two_ranks_take_the_step_of_one_and_hold_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(one_of_two_ranks, (tmp_path,), nprocs=2)
+    first, second = (Generator.from_bytes((tmp_path / f"{rank}.safetensors").read_bytes(), "") for rank in range(2))
+    alone = train_plainly(0, 1).network.bank.entries
+    assert first.hash == second.hash and alone.abs().mean() > 0.05
+    assert torch.isclose(first.network.bank.entries, alone, atol=0.01).float().mean() > 0.99

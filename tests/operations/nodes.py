@@ -5,6 +5,7 @@ import pickle
 import secrets
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class Cluster(ExitStack):
 
     def start(self):
         self.private.mkdir()
+        self.env["RAY_TMPDIR"] = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         head = self.spaces[0]
         for space in self.spaces:
             _ip("netns", "add", space)
@@ -63,7 +65,9 @@ class Cluster(ExitStack):
             0, [*self.on_head, *self._node(0), "--head", "--port=6379", "--num-cpus=0", "--disable-usage-stats"]
         )
         for number in (1, 2):
-            own_disk = ["sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', self.private]
+            # Ray's own folder too, or the nodes would race for the names of its sockets.
+            mounts = 'mount -t tmpfs tmpfs "$RAY_TMPDIR" && mount -t tmpfs tmpfs "$0" && exec "$@"'
+            own_disk = ["sh", "-c", mounts, self.private]
             join = [*self._node(number), f"--address={HEAD}:6379", "--num-cpus=1"]
             self._spawn(number, ["ip", "netns", "exec", self.spaces[number], *own_disk, *join])
         wait_for(

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.operations.nodes import HEAD, RAY, Cluster
-from tests.support import RESNET, ROOT, cgnc
+from tests.support import RESNET, ROOT, cgnc, same_rows
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
 ADDRESS = ["--address", f"{HEAD}:6379"]
@@ -88,4 +88,4 @@ def test_a_lost_node_changes_no_row(cluster, job, start):
     cluster.kill(2)
     assert driver.wait(300) == 0, driver.stderr.read()
     rows, faults = cluster.call("(contents('s3://bucket/lost'), pipeline.verify('s3://bucket/lost'))")
-    assert rows == undisturbed and faults == []
+    assert same_rows(rows, undisturbed) and faults == []

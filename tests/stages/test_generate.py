@@ -25,6 +25,7 @@ from tests.support import (
     label_of,
     photo,
     pixels,
+    same_rows,
     table,
     tar_bytes,
     write,
@@ -98,9 +99,7 @@ def test_s3_with_two_workers_and_a_failing_server_gives_the_same_dataset(dataset
     proxy.faults += [("PUT", "-00002.parquet", "error")] * 7 + [("GET", "samples", "error")]
     pipeline.generate(shards, f"{bucket}/out", workers=2, **options)
     assert not proxy.faults
-    ours, undisturbed = contents(f"{bucket}/out"), contents(dataset)
-    probabilities = [[row.pop("target_prob") for row in one["transfers"]] for one in (ours, undisturbed)]
-    assert ours == undisturbed and probabilities[0] == pytest.approx(probabilities[1], rel=1e-4)
+    assert same_rows(contents(f"{bucket}/out"), contents(dataset))
     assert pipeline.verify(f"{bucket}/out") == []
     pipeline.report(f"{bucket}/out")
     assert not any(
