@@ -23,9 +23,7 @@ def main():
         sizes = [os.stat(f"{root}/{name}").st_size for root, _, names in os.walk(folder / "files") for name in names]
         walked = time.perf_counter()
         discover(folder / "files", Labelling(imagenet()))
-        print(
-            f"listing {len(sizes):,} files: {time.perf_counter() - walked:.1f} s, against {walked - start:.1f} s for a bare walk"
-        )
+        print(f"listing {len(sizes):,} files: {time.perf_counter() - walked:.1f} s; bare walk: {walked - start:.1f} s")
 
         generator("fast").save(folder / "g.safetensors")
         for shards in (1, 10_000):

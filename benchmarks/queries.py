@@ -65,6 +65,4 @@ def main():
             cost = cgnc("stats", folder, "--by", by, memory=True)
             print(f"stats --by {by}: {cost.seconds:.1f} s, {cost.gib:.2f} GiB", flush=True)
         cost = cgnc("report", folder)
-        print(
-            f"report: {cost.seconds:.1f} s, {Path(folder, 'report.html').stat().st_size / 1e6:.2f} MB before its gallery"
-        )
+        print(f"report: {cost.seconds:.1f} s, {Path(folder, 'report.html').stat().st_size / 1e6:.2f} MB, no gallery")

@@ -36,7 +36,7 @@ class Classifier:
         self.name = model.name
         if model.classes is None:
             raise InputError(
-                f"{self.name} does not name its classes. Give it a `class_names` attribute, or `classes` in a model file."
+                f"{self.name} does not name its classes. Give it `class_names`, or `classes` in a model file."
             )
         if model.interpolation not in ("bilinear", "bicubic"):
             raise InputError(f"{self.name} asks for {model.interpolation} interpolation. Use bilinear or bicubic.")

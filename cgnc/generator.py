@@ -122,7 +122,7 @@ class Generator:
         return [known.get(target) or self.description.classes.prompt(target) for target in targets]
 
     def child(self, target: int, prompt: str | None = None, embedding: Tensor | None = None) -> "Generator":
-        """A generator for one class, to fine-tune. A class that is new starts from what its prompt has in common with the others."""
+        """A generator for one class, to fine-tune. A new class starts from those with a similar prompt."""
         own = self.description
         prompt = prompt or self.prompts_for([target], {})[0]
         if (target, prompt) in zip(own.targets, own.prompts):

@@ -48,7 +48,8 @@ class Training:
 
     With `workers` above 1, each rank of the default process group passes its own `rows` of every global batch.
 
-        training = Training(generator, [Classifier("resnet50.tv_in1k").tuned(True)], PRESETS["fast"].train, Budget(steps=500))
+        surrogate = Classifier("resnet50.tv_in1k").tuned(low_precision=True)
+        training = Training(generator, [surrogate], PRESETS["fast"].train, Budget(steps=500))
         for state in training.run(batches):
             print(state.progress, state.loss)
     """
@@ -74,7 +75,7 @@ class Training:
         # Decay is per view of a class, so that a rarely drawn class does not fade between its turns.
         decay = recipe.weight_decay * recipe.batch / len(self.targets)
         groups = self.network.parameter_groups(recipe.learning_rate, decay)
-        self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0)
+        self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True)
         self._rates = [group["lr"] for group in groups]
         self.state = State()
 

@@ -91,6 +91,10 @@ def stats(
     if not len(table):
         print("No rows: no victim has been scored (see evaluate), or the filters leave none.", file=sys.stderr)
     elif format == "table" and "success" in table.column_names:
+        rows = [row for row in table.to_pylist() if not row["is_surrogate"] and row.get("defence", "none") == "none"]
+        if rows and len(datasets) == 1:
+            mean = sum(row["success"] * row["samples"] for row in rows) / sum(row["samples"] for row in rows)
+            print(f"\nMean black-box targeted success, undefended: {mean:.1%}", end="")
         print(
             "\nsuccess (95% interval: low, high), top5 and fooling are shares of samples; clean_accuracy, of labelled."
         )

@@ -66,7 +66,7 @@ def _answers(port):
 
 
 class Proxy(ThreadingHTTPServer):
-    """Passes requests on. `faults` lists (method, part of the path, "error" or "cut" or "lost reply"), each used once."""
+    """`faults` lists (method, part of the path, "error" or "cut" or "lost reply"), each used once."""
 
     daemon_threads = True
 

@@ -68,6 +68,6 @@ class PerImageAttack:
                 (gradient,) = torch.autograd.grad(loss.sum(), delta)
             if method.smoothed:
                 gradient = gaussian_blur(gradient, [5, 5], [1.0, 1.0])
-            momentum += F.normalize(gradient, p=1, dim=(1, 2, 3), eps=1e-30)
+            momentum += F.normalize(gradient.flatten(1), p=1, eps=1e-30).view(gradient.shape)
             delta = (pixels + (delta.detach() - method.step * momentum.sign()).clamp(-eps, eps)).clamp(0, 255) - pixels
         return bounded(pixels, delta, eps)

@@ -18,7 +18,7 @@ def symmetric_kl(first: Tensor, second: Tensor) -> Tensor:
 
 
 class DistributionLoss:
-    """Symmetric KL to the outputs on photos of the target, plus the same between the two batches' similarity matrices."""
+    """Symmetric KL to the outputs on photos of the target, plus the same between the batches' similarities."""
 
     def __init__(self, surrogates: Sequence[Classifier], exemplars: Tensor, size: int) -> None:
         with torch.no_grad():

@@ -40,22 +40,24 @@ class Example:
 
 
 def examples(dataset: Dataset) -> list[Example]:
-    """Samples of a few units, in an order that no outcome decides, with as many different sources first as there are."""
+    """Samples of a few units, in an order that no outcome decides, with different sources first."""
     stored = dataset.names("samples")
     units = stored[:: max(1, len(stored) // _UNITS)][:_UNITS]
     transfers = [name for name in dataset.names("transfers") if unit_of(name) in units and name.endswith("-none")]
     with connect(dataset) as database:
         rows = (
             database.sql(
-                f"""SELECT sample_id, source_id, s.label, target, generator, eps, key, predictions, coalesce(fooled, 0) AS fooled
+                f"""SELECT sample_id, source_id, s.label, target, generator, eps, key,
+                    predictions, coalesce(fooled, 0) AS fooled
                 FROM {scan(dataset, "samples", units)} s
                 JOIN (SELECT source_id, key FROM {scan(dataset, "sources", units)}) USING (source_id)
                 LEFT JOIN (
                     SELECT sample_id, avg(success::INT) FILTER (NOT is_surrogate) AS fooled,
-                        list({{victim: victim, white: is_surrogate, clean: clean_pred, adv: adv_pred, success: success}}
-                             ORDER BY is_surrogate, victim) AS predictions
+                        list({{victim: victim, white: is_surrogate, clean: clean_pred, adv: adv_pred,
+                               success: success}} ORDER BY is_surrogate, victim) AS predictions
                     FROM {scan(dataset, "transfers", transfers)} GROUP BY ALL) USING (sample_id)
-                ORDER BY row_number() OVER (PARTITION BY source_id ORDER BY sample_id), sample_id LIMIT {QUALITY_SAMPLES}"""
+                ORDER BY row_number() OVER (PARTITION BY source_id ORDER BY sample_id), sample_id
+                LIMIT {QUALITY_SAMPLES}"""
             )
             .to_arrow_table()
             .to_pylist()
@@ -74,7 +76,7 @@ def shown(candidates: list[Example]) -> list[Example]:
 
 def _images(dataset: Dataset, table: str, units: list[str], column: str, wanted: set[str]) -> dict[str, Pixels]:
     """Reads only the row groups that hold one of `wanted`."""
-    found = {}
+    found: dict[str, Pixels] = {}
     for unit in units:
         with storage.opened(dataset.file(table, unit), cache_type="none") as raw:
             file = pq.ParquetFile(raw)

@@ -24,9 +24,10 @@ def sql(dataset: storage.Location, query: str) -> pa.Table:
     with connect(opened) as database:
         database.register("classes", class_table(opened))
         database.register("generators", generator_table(opened))
+        named = [table for table in SCHEMAS if table in query.lower()]
         for table, schema in SCHEMAS.items():
             # A view reads its files' list as it is made, which takes long on a large dataset.
-            if table in query.lower():
+            if table in named or not named:
                 columns = ", ".join(name for name in schema.names if name != "image")
                 database.execute(f"CREATE VIEW {table} AS SELECT {columns} FROM {scan(opened, table)}")
         try:

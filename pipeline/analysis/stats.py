@@ -15,7 +15,7 @@ import duckdb
 import pyarrow as pa
 from scipy.special import stdtrit
 
-from cgnc.errors import InputError, did_you_mean
+from cgnc.errors import InputError
 from pipeline import escaping, storage
 from pipeline.analysis.sql import connect, generator_table, scan
 from pipeline.dataset.layout import Dataset, unit_of
@@ -46,18 +46,15 @@ def stats(datasets: Datasets, **options: Any) -> pa.Table:
         kinds = pa.concat_tables(map(generator_table, opened)).group_by(["generator", "kind"]).aggregate([])
         database.register("kinds", kinds)
         rows = _paired(database, opened, config, keys) if config.compare else _rates(database, opened, config, keys)
+    if "defence" not in config.by and all(row["defence"] == "none" for row in rows):
+        keys.remove("defence")
     return _as_table(rows, keys, config, opened[0].plan.class_names)
 
 
 def _keys(config: StatsConfig, datasets: list[Dataset]) -> list[str]:
     for key in set(config.by) - {*KEYS, "none"}:
-        raise InputError(
-            f"stats cannot group by {key!r}. It takes none, or any of {', '.join(KEYS)}.{did_you_mean(key, KEYS)}"
-        )
-    defended = any(defence != "none" for dataset in datasets for _, defence in dataset.scored())
-    keys = (
-        ["dataset"] * (len(datasets) > 1 and not config.compare) + config.by + ["defence"] * defended + ["is_surrogate"]
-    )
+        raise InputError(f"stats cannot group by {key!r}. It takes none, or any of {', '.join(KEYS)}.")
+    keys = ["dataset"] * (len(datasets) > 1 and not config.compare) + config.by + ["defence", "is_surrogate"]
     return [key for key in dict.fromkeys(keys) if key not in ("none", config.compare)]
 
 
@@ -82,10 +79,10 @@ def _chunks(datasets: list[Dataset], config: StatsConfig, keys: list[str]) -> It
     ]
     join = "JOIN kinds USING (generator)" if "kind" in (*keys, config.compare) else ""
     for chunk in chunks:
-        selects = (
-            f"SELECT *, {escaping.sql(title)} AS dataset FROM {scan(dataset, 'transfers', [n for i, n in chunk if i == number])}"
-            for number, (dataset, title) in enumerate(zip(datasets, _titles(datasets)))
-        )
+        selects = []
+        for number, (dataset, title) in enumerate(zip(datasets, _titles(datasets))):
+            files = scan(dataset, "transfers", [name for owner, name in chunk if owner == number])
+            selects.append(f"SELECT *, {escaping.sql(title)} AS dataset FROM {files}")
         yield f"(SELECT * FROM ({' UNION ALL '.join(selects)}) {join} WHERE {' AND '.join(conditions)})"
 
 
@@ -175,14 +172,16 @@ def _paired(
     matched = " AND ".join(f"a.{key} IS NOT DISTINCT FROM b.{key}" for key in pair)
     queries = (
         f"""WITH sides AS (
-                SELECT {", ".join(pair)}, {config.compare} AS side, bool_or(is_surrogate) AS white, avg(success::INT) AS hit
+                SELECT {", ".join(pair)}, {config.compare} AS side,
+                    bool_or(is_surrogate) AS white, avg(success::INT) AS hit
                 FROM {rows} GROUP BY ALL),
             pairs AS (
                 SELECT {", ".join(f"a.{key}" for key in pair)}, a.white OR b.white AS is_surrogate,
                     a.side AS first, b.side AS second, a.hit AS before, b.hit - a.hit AS gain
                 FROM sides a JOIN sides b ON {matched} AND a.side < b.side)
             SELECT {grouping}, {_moments("n", "s")}, sum(before)::DOUBLE AS before FROM (
-                SELECT {grouping}, count(*) AS n, sum(gain) AS s, sum(before) AS before FROM pairs GROUP BY {grouping}, source_id)
+                SELECT {grouping}, count(*) AS n, sum(gain) AS s, sum(before) AS before
+                FROM pairs GROUP BY {grouping}, source_id)
             GROUP BY {grouping}"""
         for rows in _chunks(datasets, config, keys)
     )

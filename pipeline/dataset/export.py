@@ -3,10 +3,7 @@
 import itertools
 import json
 import random
-import tempfile
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,102 +11,95 @@ import pyarrow.parquet as pq
 
 from cgnc.errors import InputError
 from pipeline import escaping, storage
-from pipeline.dataset import files
 from pipeline.dataset.identity import in_validation
 from pipeline.dataset.layout import Dataset, short_hash, unit_of
+from pipeline.dataset.row_groups import RowGroup, row_groups
 from pipeline.progress import counted, say
 from pipeline.settings import check_folder, claim_folder, configure
 from pipeline.shard_writer import write_index, write_shards
 from pipeline.sources.reader import Spool
 from schemas.configs import ExportConfig
 
-UNITS_AT_ONCE = 16
-"""Units are taken in random order, and so many are shuffled together on local disk."""
+GROUPS_AT_ONCE = 128
+"""Row groups are taken in random order, and so many are shuffled together on local disk: about 1.4 GB at 224 px."""
+
+Item = tuple[dict[str, Any], bytes]
+"""A row with its `key`, and its image."""
 
 
 def export(dataset: storage.Location, out: storage.Location, **options: Any) -> dict[str, Any]:
     """Image bytes are copied as they are. Samples without a label are left out: a target is never a label."""
     config = configure(ExportConfig, options)
     opened, url = Dataset.open(dataset), storage.absolute(out)
-    units = opened.names("samples")
-    transfers: dict[str, list[str]] = defaultdict(list)
-    for name in opened.names("transfers") if config.min_fooled else ():
-        transfers[unit_of(name)] += [name] * name.endswith("-none")
-    settings = config.model_dump() | {"dataset": short_hash(opened.plan.settings, units, sorted(transfers.items()))}
+    names = opened.plan.class_names
+    transfers = [name for name in opened.names("transfers") if name.endswith("-none")] if config.min_fooled else []
+    settings = config.model_dump() | {"dataset": short_hash(opened.plan.settings, opened.names("samples"), transfers)}
     check_folder(url, settings)
-    random.Random(config.seed).shuffle(units)
-    selection = _Selection(opened, config, transfers)
+    groups = row_groups(opened, ["samples", *["sources"] * bool(config.clean)])
+    if not any(group.labelled for group in groups):
+        raise InputError(f"Nothing to export: no sample of {opened} has a label, and training needs the true class.")
+    random.Random(config.seed).shuffle(groups)
+    fooled = _fooled(opened, transfers)
 
     splits = []
     for split in ["train", "validation"] if config.validation else ["train"]:
-        items = selection.items(units, split)
+        items = _items(groups, config, fooled, split)
         if (first := next(items, None)) is None:
-            why = (
-                "no label, and training needs the true class"
-                if selection.unlabelled
-                else "failed the filters, or lies in the other split"
-            )
-            raise InputError(f"Nothing to export as {split}: every sample has {why}.")
+            raise InputError(f"Nothing to export as {split}. Lower --min-fooled, or change --validation.")
         claim_folder(url, settings, empty=True)
         items = itertools.chain([first], items)
         if config.format == "wds":
             splits.append(write_shards(map(_member, items), url, split, config.shard_size))
         else:
-            splits.append(
-                {"name": split, "num_samples": _write_folder(items, storage.join(url, split), opened.plan.class_names)}
-            )
+            splits.append({"name": split, "num_samples": _write_folder(items, storage.join(url, split), names)})
     if config.format == "wds":
         write_index(url, splits)
     else:
         # Loaders number the folders that they find. timm's --class-map takes this file and keeps our numbers.
-        folders = (_folder(label, opened.plan.class_names) for label in range(len(opened.plan.class_names)))
-        storage.publish(storage.join(url, "class_map.txt"), "".join(f"{name}\n" for name in folders).encode())
-    if selection.unlabelled:
-        say(f"{selection.unlabelled:,} samples have no label, and were left out.")
+        lines = (f"{_folder(label, names)}\n" for label in range(len(names)))
+        storage.publish(storage.join(url, "class_map.txt"), "".join(lines).encode())
+    labelled = sum(group.labelled for group in groups if group.table == "samples")
+    if unlabelled := sum(opened.rows("samples").values()) - labelled:
+        say(f"{unlabelled:,} samples have no label, and were left out.")
     return {"folder": storage.redacted(url)} | {split["name"]: split["num_samples"] for split in splits}
 
 
-class _Selection:
-    def __init__(self, dataset: Dataset, config: ExportConfig, transfers: dict[str, list[str]]) -> None:
-        self.dataset, self.config, self.transfers = dataset, config, transfers
-        self.unlabelled = 0
+def _fooled(dataset: Dataset, transfers: list[str]) -> dict[str, Any]:
+    """By unit, how many black-box victims each sample fooled. Transfers are stored in the samples' order."""
 
-    def items(self, units: list[str], split: str) -> Iterator[tuple[dict[str, Any], bytes]]:
-        for start in counted(range(0, len(units), UNITS_AT_ONCE), f"export {split}"):
-            spool, order = Spool(), []
-            for unit in units[start : start + UNITS_AT_ONCE]:
-                for copies, row in self._rows(unit, split):
+    def hits(name: str) -> Any:
+        rows = pq.ParquetFile(pa.BufferReader(storage.read(dataset.file("transfers", name)))).read()
+        return (rows["success"].to_numpy() & ~rows["is_surrogate"].to_numpy()).astype("uint16")
+
+    fooled: dict[str, Any] = {}
+    for name, own in zip(transfers, storage.in_parallel(hits, transfers)):
+        fooled[unit_of(name)] = fooled.get(unit_of(name), 0) + own
+    return fooled
+
+
+def _items(groups: list[RowGroup], config: ExportConfig, fooled: dict[str, Any], split: str) -> Iterator[Item]:
+    def keys(group: RowGroup, position: int, row: dict[str, Any]) -> list[str]:
+        """One for each copy of the row that belongs in this split."""
+        held_out = in_validation(row["source_id"], config.validation, config.seed)
+        if row["label"] is None or held_out != (split == "validation"):
+            return []
+        if group.table == "sources":
+            return [f"{row['source_id']}-{copy}" for copy in range(config.clean)]
+        count = fooled[group.unit][position] if group.unit in fooled else 0
+        return [row["sample_id"]] if count >= config.min_fooled else []
+
+    for start in counted(range(0, len(groups), GROUPS_AT_ONCE), f"export {split}"):
+        spool, order = Spool(), []
+        for group in groups[start : start + GROUPS_AT_ONCE]:
+            for position, row in enumerate(group.read(), group.first):
+                if own := keys(group, position, row):
                     spool.add("", "", None, row.pop("image")["bytes"])
-                    order += [
-                        (row | {"key": row.get("sample_id") or f"{row['source_id']}-{copy}"}, spool.entries[-1])
-                        for copy in range(copies)
-                    ]
-            random.Random(f"{self.config.seed} {start}").shuffle(order)
-            yield from ((row, spool.read(entry)) for row, entry in order)
-
-    def _rows(self, unit: str, split: str) -> Iterator[tuple[int, dict[str, Any]]]:
-        config, fooled = self.config, self._fooled(unit)
-        for table, copies in {"samples": 1, "sources": config.clean}.items():
-            with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
-                path = files.local_copy(self.dataset.file(table, unit), Path(folder, table)) if copies else None
-                for row in (row for rows in (files.batches(path, 100) if path else ()) for row in rows.to_pylist()):
-                    if in_validation(row["source_id"], config.validation, config.seed) != (split == "validation"):
-                        continue
-                    if row["label"] is None:
-                        self.unlabelled += table == "samples"
-                    elif table == "sources" or fooled[row["sample_id"]] >= config.min_fooled:
-                        yield copies, row
-
-    def _fooled(self, unit: str) -> Counter[str]:
-        fooled: Counter[str] = Counter()
-        for name in self.transfers.get(unit, ()):
-            content = pa.BufferReader(storage.read(self.dataset.file("transfers", name)))
-            rows = pq.read_table(content, columns=["sample_id", "success", "is_surrogate"]).to_pylist()
-            fooled.update(row["sample_id"] for row in rows if row["success"] and not row["is_surrogate"])
-        return fooled
+                    order += [(row | {"key": key}, spool.entries[-1]) for key in own]
+        random.Random(f"{config.seed} {start}").shuffle(order)
+        yield from ((row, spool.read(entry)) for row, entry in order)
 
 
-def _member(item: tuple[dict[str, Any], bytes]) -> dict[str, Any]:
+def _member(item: Item) -> dict[str, Any]:
     row, image = item
     about = {name: row.get(name) for name in ("label", "source_id", "sample_id", "generator", "eps")}
     # Not "target": loaders take a key of that name for the training label.
@@ -121,8 +111,8 @@ def _folder(label: int, names: list[str]) -> str:
     return f"{label:0{len(str(len(names) - 1))}d}_{escaping.file_name(names[label])}"
 
 
-def _write_folder(items: Iterator[tuple[dict[str, Any], bytes]], url: str, names: list[str]) -> int:
-    def write(item: tuple[dict[str, Any], bytes]) -> None:
+def _write_folder(items: Iterator[Item], url: str, names: list[str]) -> int:
+    def write(item: Item) -> None:
         storage.publish(storage.join(url, _folder(item[0]["label"], names), f"{item[0]['key']}.webp"), item[1])
 
     count = 0

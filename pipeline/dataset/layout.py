@@ -132,7 +132,7 @@ class Dataset:
     def require_same_shard(self, stored: ShardRecord, digest: str) -> None:
         if stored.digest != digest:
             raise InputError(
-                f"{self} was started with other contents of {stored.name}: their digest was {stored.digest}, and is now "
+                f"{self} was started with other contents of {stored.name}: the digest was {stored.digest}, and is "
                 f"{digest}. Use another --out, or put new images in a new shard or subfolder."
             )
 

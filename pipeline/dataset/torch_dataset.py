@@ -3,26 +3,18 @@
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 import torch
 from torch import Tensor, distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from cgnc.errors import InputError
 from pipeline import storage
-from pipeline.dataset.files import image_bytes
-from pipeline.dataset.layout import Dataset, footer
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.row_groups import RowGroup, row_groups
 from pipeline.sources.images import decode_stored
-
-
-class _Group(NamedTuple):
-    url: str
-    number: int
-    rows: int
-    """Those with a label."""
 
 
 class AdversarialDataset(IterableDataset):
@@ -56,10 +48,10 @@ class AdversarialDataset(IterableDataset):
         self.batch_size, self.seed, self.class_names = batch_size, seed, opened.plan.class_names
         if min(batch_size, mix) < 1 or not 0 <= self.rank < self.world_size:
             raise InputError("batch_size and mix must be at least 1, and rank must be below world_size.")
-        urls = [opened.file(table, name) for table in ["samples", *["sources"] * clean] for name in opened.names(table)]
-        self._groups = [group for groups in storage.in_parallel(_groups, urls) for group in groups if group.rows]
-        self._rows = sum(group.rows for group in self._groups)
-        self._batches_per_window = max(1, mix * max((group.rows for group in self._groups), default=0) // batch_size)
+        self._groups = [group for group in row_groups(opened, ["samples", *["sources"] * clean]) if group.labelled]
+        self._rows = sum(group.labelled for group in self._groups)
+        largest = max((group.labelled for group in self._groups), default=0)
+        self._batches_per_window = max(1, mix * largest // batch_size)
         if not len(self):
             raise InputError(
                 f"{opened} has {self._rows} labelled rows: too few for one batch on each of {self.world_size} ranks."
@@ -85,7 +77,7 @@ class AdversarialDataset(IterableDataset):
         first = self.rank * len(self) + sum(lengths[:stream])
         skip = len(range(stream, start, workers))
         groups = random.Random(f"{self.seed} {epoch}").sample(self._groups, len(self._groups))
-        ends = np.cumsum([group.rows for group in groups])
+        ends = np.cumsum([group.labelled for group in groups])
         for low in range(0, lengths[stream], self._batches_per_window):
             high = min(low + self._batches_per_window, lengths[stream])
             if high <= skip:
@@ -100,24 +92,10 @@ class AdversarialDataset(IterableDataset):
                 )
 
 
-def _groups(url: str) -> list[_Group]:
-    meta = footer(url)
-    label = [meta.schema.column(column).path for column in range(meta.num_columns)].index("label")
-    groups = map(meta.row_group, range(meta.num_row_groups))
-    return [_Group(url, number, g.num_rows - g.column(label).statistics.null_count) for number, g in enumerate(groups)]
-
-
-def _span(groups: list[_Group], ends: Any, start: int, stop: int) -> Iterator[tuple[bytes, int]]:
-    """Rows `start` to `stop` of the groups laid end to end."""
+def _span(groups: list[RowGroup], ends: Any, start: int, stop: int) -> Iterator[tuple[bytes, int]]:
+    """Labelled rows `start` to `stop` of the groups laid end to end."""
     for index in range(np.searchsorted(ends, start, "right"), np.searchsorted(ends, stop) + 1):
-        begin = ends[index] - groups[index].rows
-        yield from itertools.islice(_read(groups[index]), max(start - begin, 0), stop - begin)
-
-
-@storage.retrying
-def _read(group: _Group) -> list[tuple[bytes, int]]:
-    with storage.opened(group.url, cache_type="none") as file:
-        rows = pq.ParquetFile(file, pre_buffer=False).read_row_group(
-            group.number, ["image", "label"], use_threads=False
-        )
-    return [(image, label) for image, label in zip(image_bytes(rows), rows["label"].to_pylist()) if label is not None]
+        begin = ends[index] - groups[index].labelled
+        rows = (row for row in groups[index].read(["image", "label"]) if row["label"] is not None)
+        for row in itertools.islice(rows, max(start - begin, 0), stop - begin):
+            yield row["image"]["bytes"], row["label"]

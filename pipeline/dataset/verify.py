@@ -47,7 +47,7 @@ def verify(dataset: storage.Location) -> list[str]:
 
     totals: Counter[str] = Counter()
     with ThreadPoolExecutor(min(cpu_count() or 1, 8)) as pool:
-        checks = pool.map(lambda unit: _UnitCheck(opened, *unit, present).run(pairs), units)
+        checks = pool.map(lambda unit: _UnitCheck(opened, unit[0], unit[1], present).run(pairs), units)
         for found, rows in counted(checks, "verify", len(units)):
             faults += found
             totals += rows
@@ -73,7 +73,8 @@ class _UnitCheck:
         skipped = list(self._read("skipped", self.unit))
         if self.unit in self.present["sources"] and len(sources) + len(skipped) != self.images:
             self.faults.append(
-                f"sources/{self.unit}.parquet and skipped hold {len(sources) + len(skipped)} of {self.images} images of {self.shard.name}."
+                f"sources/{self.unit}.parquet and skipped hold {len(sources) + len(skipped)} "
+                f"of {self.images} images of {self.shard.name}."
             )
         if any(one != source_id(row["shard"], row["key"]) for one, row in sources.items()):
             self.faults.append(f"sources/{self.unit}.parquet has an id that is not that of its shard and key.")

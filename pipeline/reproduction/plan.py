@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from typing import Any
 
@@ -80,7 +80,8 @@ def table_named(name: str, methods: list[str] | None) -> Table:
     rows = {fold(row["name"]): Row(**row) for row in fields["rows"]}
     for method in {*map(fold, methods or ())} - rows.keys():
         raise InputError(f"{name} has no row {method!r}. It has {', '.join(row.name for row in rows.values())}.")
-    return Table(**fields | {"rows": [row for key, row in rows.items() if not methods or key in map(fold, methods)]})
+    chosen = [row for key, row in rows.items() if not methods or key in map(fold, methods)]
+    return replace(Table(**fields), rows=chosen)
 
 
 def column_of(model: str) -> str:

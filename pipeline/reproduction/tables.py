@@ -1,4 +1,4 @@
-"""`reproduce`: run every method of a table through the ordinary stages, and set our figures beside the published ones."""
+"""`reproduce`: run a table's methods through the ordinary stages, and set our figures beside the published ones."""
 
 import tempfile
 import time

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from cgnc.classes import WORDNET_ID
 from cgnc.errors import InputError
@@ -115,7 +115,7 @@ def _expand(pattern: str) -> tuple[str, dict[str, dict[str, Any]]]:
         raise InputError(f"{storage.redacted(pattern)} does not exist.")
     try:
         names = list(itertools.islice(braceexpand(pattern[len(root) + 1 :], escape=False), MAX_BRACE_NAMES + 1))
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise InputError(f"{storage.redacted(pattern)} does not exist, and its braces do not pair up.") from error
     if len(names) > MAX_BRACE_NAMES:
         raise InputError(f"{storage.redacted(pattern)} names more than the limit of {MAX_BRACE_NAMES:,} files.")

@@ -82,7 +82,7 @@ def _open(data: bytes, side: int) -> Image.Image:
     except MemoryError:
         raise  # Not the image's fault: skipping it would lose a row that a larger machine keeps.
     except Exception as error:  # Pillow's decoders raise almost anything on damaged files.
-        raise UnreadableImage(f"damaged image: {error or type(error).__name__}") from error
+        raise UnreadableImage(f"damaged image: {str(error) or type(error).__name__}") from error
 
 
 def _rgb(image: Image.Image) -> Image.Image:

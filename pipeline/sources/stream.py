@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from cgnc.errors import InputError
+from pipeline import storage
 from pipeline.sources.discover import Shard
 from pipeline.sources.images import Pixels, UnreadableImage, decode, resized_side
 from pipeline.sources.labels import Labelling
@@ -47,9 +48,8 @@ class Photos:
         self._held = set(first[: min(MAX_HELD_OUT, len(first) // 8)])
         readable = sum(self._pixels(photo) is not None for photo in first[:100])
         if readable * 10 < len(first[:100]) or not readable:
-            raise InputError(
-                f"Only {readable} of {len(first[:100])} training images can be read, in {self.shards[first[0][0]].name if first else shards[0].name} and others."
-            )
+            where = self.shards[first[0][0] if first else 0].name
+            raise InputError(f"Only {readable} of {len(first[:100])} training images can be read, as in {where}.")
         held = [pixels for photo in sorted(self._held) if (pixels := self._pixels(photo)) is not None]
         self.held_out = _stack(held) if held else None
 
@@ -94,6 +94,20 @@ class Photos:
             return decode(spool.read(spool.entries[photo[1]]), self.size, crop=False)
         except UnreadableImage:
             return None
+
+
+def check_shards(shards: list[Shard], size: int, seed: int) -> Photos:
+    """Find a cut tar now, from its last block, and not hours into training. Returns the stream, with its start read."""
+
+    def check(shard: Shard) -> None:
+        fs, path = storage.locate(shard.url)
+        if shard.size < 512 or storage.retrying(fs.cat_file)(path, shard.size - 512, shard.size) != bytes(512):
+            read_shard(shard, None)
+
+    storage.in_parallel(
+        check, [shard for shard in shards if shard.kind == "tar" and shard.name.lower().endswith(".tar")]
+    )
+    return Photos(shards, size, seed)
 
 
 def photos_of_classes(

@@ -43,7 +43,8 @@ def _from_files(config: GenerateConfig) -> Attacks:
         found.setdefault(generator.hash, (url, generator.description))
     first_url, first = next(iter(found.values()))
     wanted = set(first.classes.select(config.targets)) if config.targets else None
-    records, loaders = [], {}
+    records = []
+    loaders: dict[str, Callable[[], Any]] = {}
     for digest, (url, own) in sorted(found.items()):
         both = f"{storage.redacted(first_url)} and {storage.redacted(url)}"
         if own.classes != first.classes:

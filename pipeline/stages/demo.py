@@ -49,7 +49,8 @@ def demo(out: storage.Location = "cgnc-demo", address: str | None = None) -> dic
     credits = "".join(f"{name}: {credit}\n" for name, credit in (TRAINING_PHOTOS | SCORED_PHOTOS).items())
     storage.publish(storage.join(url, "photos", "CREDITS.txt"), f"Photos from scikit-image.\n\n{credits}".encode())
     say(
-        f"Training on {len(TRAINING_PHOTOS)} photos and scoring on {len(SCORED_PHOTOS)} others. Credits: {url}/photos/CREDITS.txt"
+        f"Training on {len(TRAINING_PHOTOS)} photos and scoring on {len(SCORED_PHOTOS)} others. "
+        f"Credits: {url}/photos/CREDITS.txt"
     )
     return run(training, url, eval_data=scored, address=address, **SETTINGS)
 

@@ -19,7 +19,7 @@ from pipeline.models import CheckedModel, check_surrogates, check_victims
 from pipeline.progress import tracked
 from pipeline.settings import check_folder, claim_folder, configure
 from pipeline.sources.discover import Data, discover, roots
-from pipeline.sources.stream import Photos
+from pipeline.sources.stream import check_shards
 from pipeline.stages import fitting
 from pipeline.stages.fanout import describe
 from pipeline.stages.launch import launch
@@ -30,7 +30,7 @@ DEFAULT_VALIDATION_MODEL = "resnet18.tv_in1k"
 
 
 def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
-    """Write `out`/generators/INDEX.safetensors for each class. One that fails stops no other, and a rerun does the rest."""
+    """Write `out`/generators/INDEX.safetensors for each class. One that fails stops no other."""
     config = configure(FinetuneConfig, options)
     url = storage.absolute(out)
     if not config.generator:
@@ -73,7 +73,7 @@ def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any
         }
 
     if missing := _missing(url, targets):
-        if Photos(shards, own.size, config.seed).held_out is None and auto:
+        if check_shards(shards, own.size, config.seed).held_out is None and auto:
             raise InputError("--mask-ratio auto needs held-out photos, and so at least 8 photos.")
         chosen = parent.prompts_for(missing, prompts)
         known = {}
@@ -217,7 +217,7 @@ class _Job:
 
 
 def _until_done(job: _Job, parallel: int | None, names: tuple[str, ...]) -> None:
-    """Ray restarts workers a few times. After that, the rest is packed onto the nodes that are left, while classes finish."""
+    """Ray restarts workers a few times. After that, the rest is packed anew, as long as classes finish."""
     import ray
 
     left, failures, tally = job.targets, {}, job.fitter.tally

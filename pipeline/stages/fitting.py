@@ -60,8 +60,8 @@ def warn_if_stuck(description: Description) -> None:
     if last.get("held_out") is not None and (last["held_out"] or 0) < _STUCK_BELOW:
         what = description.names[0] if len(description.names) == 1 else "the generator"
         say(
-            f"Training of {what} is stuck or too short: after {last['views']:,} views, {last['held_out']:.0%} of held-out "
-            "photos fool the surrogate. Give it more time, or another --seed."
+            f"Training of {what} is stuck or too short: after {last['views']:,} views, "
+            f"{last['held_out']:.0%} of held-out photos fool the surrogate. Give it more time, or another --seed."
         )
 
 

@@ -8,6 +8,7 @@ from cgnc.classes import imagenet
 from cgnc.errors import InputError
 from cgnc.models import published_size
 from pipeline import storage
+from pipeline.generators import PARENT
 from pipeline.settings import configure
 from schemas.configs import ImportConfig
 
@@ -24,10 +25,8 @@ def import_checkpoint(checkpoint: storage.Location, out: storage.Location, **opt
     targets = imagenet().select(config.targets)
     if (storage.info(source) or {}).get("type") != "file":
         raise InputError(f"There is no file {storage.redacted(source)}.")
-    if not target.endswith(".safetensors"):
-        raise InputError(
-            f"--out names the generator file, and must end in .safetensors, not {storage.redacted(target)}."
-        )
+    if (storage.info(target) or {}).get("type") == "directory":
+        target = storage.join(target, PARENT)
     file, surrogates = io.BytesIO(storage.read(source)), dict.fromkeys(config.surrogates)
     generator = authors.import_checkpoint(
         file, storage.redacted(source), targets, surrogates, config.eps, config.size or sizes[0]

@@ -15,7 +15,7 @@ from pipeline.progress import tracked
 from pipeline.settings import check_folder, claim_folder, configure
 from pipeline.sources.discover import Data, discover, roots
 from pipeline.sources.labels import Labelling
-from pipeline.sources.stream import Photos
+from pipeline.sources.stream import check_shards
 from pipeline.stages import fitting
 from pipeline.stages.launch import launch
 from schemas.configs import TrainConfig
@@ -69,7 +69,7 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
         if recipe.loss == "distribution":
             shards = discover(data, Labelling(classes))
             fitting.exemplars(shards, description)
-        Photos(shards, size, config.seed)  # A broken first shard shows now, before Ray starts.
+        check_shards(shards, size, config.seed)
         start = Generator.create(description, config.seed).to_bytes()
         with Connection(config.address) as connection:
             connection.start(url, [*roots(shards), *(path for model in surrogates for path in model.paths)])

@@ -77,7 +77,8 @@ class Cluster(ExitStack):
 
     def call(self, expression):
         """Evaluate on the head, where the S3 server can be reached."""
-        code = f"import pickle, sys, pipeline\nfrom tests.support import *\nsys.stdout.buffer.write(pickle.dumps({expression}))"
+        code = "import pickle, sys, pipeline\nfrom tests.support import *\n"
+        code += f"sys.stdout.buffer.write(pickle.dumps({expression}))"
         done = subprocess.run(
             [*self.on_head, sys.executable, "-c", code], capture_output=True, cwd=ROOT, env=os.environ | self.env
         )

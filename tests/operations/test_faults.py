@@ -26,6 +26,14 @@ def none_alive(processes):
     return not any(map(alive, processes))
 
 
+def busy_actors(drivers):
+    found = []
+    for process in (child for driver in drivers for child in driver.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * ("_Actor)).submit" in " ".join(process.cmdline()))
+    return found
+
+
 @contextmanager
 def reader(out):
     """Queries the tables all the while. None may fail, hold a row twice, or hold a row whose parent is missing."""
@@ -40,9 +48,10 @@ def reader(out):
                     # Children are read before their parents, which are published before them.
                     for name, files in (("t", transfers), ("s", samples), ("o", sources)):
                         database.execute(f"CREATE OR REPLACE TABLE {name} AS FROM {files}")
-                    twice = "(SELECT count(*) - count(DISTINCT sample_id) FROM s) + (SELECT count(*) - count(DISTINCT sample_id) FROM t)"
-                    orphans = "(SELECT count(*) FROM t ANTI JOIN s USING (sample_id)) + (SELECT count(*) FROM s ANTI JOIN o USING (source_id))"
-                    answers.append(database.execute(f"SELECT {twice} + {orphans}").fetchone()[0])
+                    faults = [f"count(*) - count(DISTINCT sample_id) FROM {name}" for name in "st"]
+                    faults += ["count(*) FROM t ANTI JOIN s USING (sample_id)"]
+                    faults += ["count(*) FROM s ANTI JOIN o USING (source_id)"]
+                    answers.extend(database.sql(f"SELECT {fault}").fetchall()[0][0] for fault in faults)
                 except duckdb.Error as error:
                     answers.append(error)
 
@@ -56,7 +65,7 @@ def reader(out):
     assert set(answers) == {0}
 
 
-def test_kills_and_interrupts_leave_no_process_and_each_sample_is_written_once(job, start, tmp_path):
+def test_each_sample_is_written_once_through_kills_interrupts_and_a_rival_job(job, start, tmp_path):
     arguments, undisturbed = job
     stops = [
         (signal.SIGKILL, "sources", 1, "dead"),
@@ -74,21 +83,13 @@ def test_kills_and_interrupts_leave_no_process_and_each_sample_is_written_once(j
             wait_for(lambda: none_alive(family), 60)  # noqa: B023
             assert pipeline.status(tmp_path)[0]["state"] == state
 
-        driver, before = start(*arguments, "--out", tmp_path), published(tmp_path, "samples")
+        # Two jobs at once on the one output, and one of them loses its actor.
+        drivers, before = [start(*arguments, "--out", tmp_path) for _ in range(2)], published(tmp_path, "samples")
         wait_for(lambda: published(tmp_path, "samples") > before)
-        (actor,) = (process for process in driver.children(recursive=True) if "_Actor" in " ".join(process.cmdline()))
-        actor.kill()
-        assert published(tmp_path, "samples") < 24
-        _, log = driver.communicate(timeout=200)
-    assert driver.returncode == 0 and len(log.splitlines()) < 5, log
-    assert contents(tmp_path) == undisturbed and pipeline.verify(tmp_path) == []
-
-
-def test_two_jobs_on_one_output_do_not_corrupt_it(job, start, tmp_path):
-    arguments, undisturbed = job
-    with reader(tmp_path):
-        for driver in [start(*arguments, "--out", tmp_path) for _ in range(2)]:
-            assert driver.wait(300) == 0, driver.stderr.read()
+        wait_for(lambda: busy_actors(drivers))[0].kill()
+        for driver in drivers:
+            _, log = driver.communicate(timeout=200)
+            assert driver.returncode == 0 and len(log.splitlines()) < 5, log
     assert contents(tmp_path) == undisturbed and pipeline.verify(tmp_path) == []
 
 

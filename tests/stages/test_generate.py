@@ -1,9 +1,12 @@
+import io
 import json
 import shutil
 from collections import Counter
 
 import duckdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
@@ -15,6 +18,7 @@ import pipeline
 from cgnc.defences import defend
 from cgnc.errors import InputError, JobError
 from pipeline import storage
+from pipeline.dataset.files import writer_options
 from pipeline.stages.targets import draw_targets
 from pipeline.stages.units import MAX_UNIT_BYTES, cut
 from tests.support import (
@@ -107,9 +111,21 @@ def test_s3_with_two_workers_and_a_failing_server_gives_the_same_dataset(dataset
         for name in ("manifest.json", "README.md", "report.html")
     )
 
-    proxy.bytes_sent = 0
     assert pipeline.stats(f"{bucket}/out") == pipeline.stats(dataset)
     assert pipeline.sql(f"{bucket}/out", "FROM samples JOIN sources USING (source_id)").num_rows == 38
+
+
+def test_a_query_on_s3_reads_no_image_bytes(dataset, bucket, proxy):
+    for path in dataset.rglob("*.*"):
+        if path.is_file() and path.parent.name != "samples":
+            write(f"{bucket}/{path.relative_to(dataset)}", path.read_bytes())
+    rows = pq.ParquetFile(min((dataset / "samples").glob("*-*"))).read()
+    large, schema = io.BytesIO(), rows.schema
+    pq.write_table(pa.concat_tables([rows] * 200), large, row_group_size=100, **writer_options(schema))
+    write(f"{bucket}/samples/large.parquet", large.getvalue())
+    proxy.bytes_sent = 0
+    assert pipeline.sql(bucket, "FROM samples").num_rows == 200 * len(rows)
+    assert 0 < proxy.bytes_sent < len(large.getvalue()) / 20
 
 
 def test_a_rerun_does_only_what_is_missing_and_new_shards_extend(dataset, inputs, options, tmp_path):

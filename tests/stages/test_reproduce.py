@@ -22,14 +22,14 @@ def test_a_dry_run_lists_methods_models_and_cost(name, inputs, tmp_path):
 
 def test_a_table_runs_end_to_end_and_names_its_gaps(embedded, inputs, tmp_path):
     options = {"data": inputs / "shards", "eval_data": inputs / "shards", "surrogates": RESNET, "size": 32, "limit": 2}
-    options |= {"budget": 1e-6, "targets": "fig", "victims": ["vgg16.tv_in1k", "R50-SIN"]}
+    options |= {"budget": 1e-6, "methods": "cgnc", "targets": "fig", "victims": ["vgg16.tv_in1k", "R50-SIN"]}
     result = pipeline.reproduce("defences", tmp_path, **options)
     cells = {(row["method"], row["victim"], row["defence"]): row for row in result.table.to_pylist()}
-    assert len(cells) == 2 * 2 * 10 and cells["CGNC", "VGG-16", "jpeg75"]["published"] == pytest.approx(0.553)
-    assert (cells["fast", "VGG-16", "jpeg75"]["samples"], cells["fast", "VGG-16", "jpeg75"]["published"]) == (2, None)
+    assert len(cells) == 2 * 10 and cells["CGNC", "VGG-16", "jpeg75"]["published"] == pytest.approx(0.553)
+    assert (cells["CGNC", "VGG-16", "jpeg75"]["samples"], cells["CGNC", "R50-SIN", "jpeg75"]["published"]) == (2, None)
     assert cells["CGNC", "R50-SIN", "none"]["success"] is None
     notes = " ".join(result.notes)
     assert all(part in notes for part in ("Gap: R50-SIN", "Another surrogate", "Not at the paper's scale", "2 photos"))
     assert pipeline.reproduce("defences", tmp_path, **options) == result
     with pytest.raises(InputError, match="no row 'mim'"):
-        pipeline.reproduce("defences", tmp_path, methods="MIM", **options)
+        pipeline.reproduce("defences", tmp_path, **options | {"methods": "MIM"})

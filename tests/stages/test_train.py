@@ -94,7 +94,8 @@ def test_a_classifier_with_its_own_classes_is_attacked_through_run(embedded, tmp
         save_file(model.state_dict(), tmp_path / f"{seed}.safetensors")
         write(
             tmp_path / f"mine{seed}.toml",
-            f'model = "test_resnet"\nweights = "{seed}.safetensors"\nclasses = {names}\nsize = 32\nmean = [0.5, 0.5, 0.5]\nstd = [0.5, 0.5, 0.5]',
+            f'model = "test_resnet"\nweights = "{seed}.safetensors"\nclasses = {names}\n'
+            "size = 32\nmean = [0.5, 0.5, 0.5]\nstd = [0.5, 0.5, 0.5]",
         )
     for seed in range(100, 124):
         write(
