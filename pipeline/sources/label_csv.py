@@ -51,7 +51,7 @@ def read_labels(url: str, keys: list[str], labelling: Labelling, required: bool)
     base = 1 if is_nips else labelling.base_of((label for _, _, label in rows), name)
     labels: dict[str, int | None] = {}
     for line, file, value in rows:
-        where = f"{name}, line {line},"
+        where = f"{name}, line {line}"
         found = images.find(file)
         if len(found) > 1:
             raise InputError(f"{where} names {file!r}, which may be {found[0]} or {found[1]}. Write its whole path.")

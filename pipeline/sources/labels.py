@@ -26,7 +26,8 @@ LABEL_NAMES = (
     "wnid",
 )
 
-_NUMBER = re.compile(r"[+-]?\d+(?:[.,]0+)?")
+_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]\d+)?([eE][+-]?\d{1,2})?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,\s']\d{3}")
 _UNKNOWN = ("", "na", "n/a", "nan", "null", "none", "-")
 NO_LABELS = "To read the images without labels, pass --labels none."
 
@@ -43,6 +44,8 @@ class Labelling:
     def index(self, value: Any, where: str, base: int = 0) -> int | None:
         """A number, a WordNet id or a name. `base` applies unless the user gave one. -1 and blanks are unknown."""
         text = "" if value is None else str(value).strip()
+        if _GROUPED.fullmatch(text):
+            raise InputError(f"{where} has the label {text!r}, which may be in thousands. Write it as plain digits.")
         if (number := as_number(text)) is not None:
             base = base if self.base is None else self.base
             if number == -1:
@@ -131,7 +134,9 @@ def labelling(classes: Classes, labels: str, base: int | None) -> Labelling | No
 
 
 def as_number(text: str) -> int | None:
-    return int(re.split("[.,]", text)[0]) if _NUMBER.fullmatch(text) else None
+    """A whole number, also as spreadsheets write one: 305.0, 305,0 or 3.05E+02."""
+    value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+    return int(value) if value is not None and value.is_integer() else None
 
 
 def read_class_names(url: str) -> tuple[str, ...]:

@@ -38,7 +38,10 @@ def preset_named(name: str) -> Preset:
 
 
 def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
-    return validated(Recipe, asdict(recipe) | changes, "recipe field")
+    own = asdict(recipe)
+    # On the command line, a field with several values is one word: --recipe.zoom 0.8,1.5.
+    lists = {key: value.split(",") for key, value in changes.items() if isinstance(value, str) and isinstance(own.get(key), tuple)}
+    return validated(Recipe, own | changes | lists, "recipe field")
 
 
 def own_prompts(classes: Classes, prompts: dict[str, str]) -> dict[int, str]:

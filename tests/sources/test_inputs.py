@@ -157,6 +157,7 @@ def test_ambiguous_numbering_is_never_guessed(tmp_path, files):
         (loose(names=["crane/a", "fig/b"]), "ambiguous"),
         (loose() | {"l.csv": "0.png,0\n1.png,5\n"}, "no header row"),
         (loose() | {"l.csv": "file,label\n0.png,0\n0.png,5\n"}, "line 3.*second, different label"),
+        (loose() | {"l.csv": 'ImageId,TrueLabel\n0,"1,000"\n'}, "line 2 has the label '1,000'.*plain digits"),
         (loose() | {"l.csv": "file,label\n".encode("utf-16")}, "not UTF-8"),
         (loose() | {"a.tar": tar_bytes(MEMBERS)}, "both shards"),
         ({"notes.txt": ""}, r"no images.*\.txt"),
