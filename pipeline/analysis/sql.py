@@ -45,7 +45,9 @@ def connect(*datasets: Dataset, bounded: bool = False) -> duckdb.DuckDBPyConnect
         "enable_external_file_cache": False,
         "temp_directory": os.path.join(tempfile.gettempdir(), f"cgnc-duckdb-{os.getpid()}"),
     }
-    database = duckdb.connect(config=config | ({"memory_limit": _MEMORY_LIMIT} if bounded else {}))
+    database = duckdb.connect(
+        config=config | ({"memory_limit": _MEMORY_LIMIT, "preserve_insertion_order": False} if bounded else {})
+    )
     database.execute("SET enable_progress_bar = false")
     for url in {
         dataset.url.partition("://")[0]: dataset.url for dataset in datasets if not storage.is_local(dataset.url)

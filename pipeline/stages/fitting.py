@@ -40,7 +40,11 @@ def preset_named(name: str) -> Preset:
 def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
     own = asdict(recipe)
     # On the command line, a field with several values is one word: --recipe.zoom 0.8,1.5.
-    lists = {key: value.split(",") for key, value in changes.items() if isinstance(value, str) and isinstance(own.get(key), tuple)}
+    lists = {
+        key: value.split(",")
+        for key, value in changes.items()
+        if isinstance(value, str) and isinstance(own.get(key), tuple)
+    }
     return validated(Recipe, own | changes | lists, "recipe field")
 
 
