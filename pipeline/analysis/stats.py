@@ -25,6 +25,7 @@ from schemas.configs import StatsConfig
 KEYS = ("dataset", "victim", "target", "generator", "kind", "surrogate", "defence", "eps", "label")
 Z = 1.959964
 _FILES_AT_ONCE = 256
+_COUNTED = ("success", "target_rank", "adv_pred", "clean_pred", "label")
 
 Datasets = storage.Location | Iterable[storage.Location]
 
@@ -100,7 +101,9 @@ def _summed(database: duckdb.DuckDBPyConnection, queries: Iterable[str], keys: l
     total: Any = None
     for query in queries:
         part = database.sql(query).to_arrow_table()
-        database.register("parts", part if total is None else pa.concat_tables([total, part]))
+        database.register(
+            "parts", part if total is None else pa.concat_tables([total, part.select(total.column_names)])
+        )
         sums = ", ".join(f"sum({name})::DOUBLE AS {name}" for name in part.schema.names if name not in keys)
         total = database.sql(f"SELECT {grouping}, {sums} FROM parts GROUP BY ALL ORDER BY {grouping}").to_arrow_table()
     return total.to_pylist()
@@ -141,14 +144,16 @@ def _rates(
         "labelled": "count(label)",
         "correct": "count(*) FILTER (clean_pred = label)",
     }
-    per_source = ", ".join(f"{count} AS {name}" for name, count in counts.items())
-    totals = ", ".join(f"sum({name})::DOUBLE AS {name}" for name in counts)
-    grouping = ", ".join(keys)
+    totals, grouping = ", ".join(f"{count}::DOUBLE AS {name}" for name, count in counts.items()), ", ".join(keys)
+    # Summing per source is most of the cost, so that pass has two counts and two 64-bit keys, and no more.
+    # A chunk has far too few groups and sources for two hashes to collide.
     queries = (
-        f"SELECT {grouping}, {_moments('n', 's')}, {totals} FROM (SELECT {grouping}, count(*) AS n, "
-        f"count(*) FILTER (success) AS s, {per_source} FROM {rows} "
-        # A 64-bit key is a third faster than the text, and a chunk has too few sources for two to collide.
-        f"GROUP BY {grouping}, hash(source_id)) GROUP BY {grouping}"
+        f"""WITH narrow AS MATERIALIZED (
+                SELECT {", ".join(dict.fromkeys([*keys, *_COUNTED]))}, hash({grouping}) AS own, hash(source_id) AS source
+                FROM {rows}),
+            per_source AS (SELECT own, count(*) AS n, count(*) FILTER (success) AS s FROM narrow GROUP BY own, source)
+            SELECT * EXCLUDE own FROM (SELECT own, {_moments("n", "s")} FROM per_source GROUP BY own)
+            JOIN (SELECT own, {grouping}, {totals} FROM narrow GROUP BY ALL) USING (own)"""
         for rows in _chunks(datasets, config, keys)
     )
     return [
