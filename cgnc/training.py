@@ -114,10 +114,14 @@ class Training:
 
     def resume(self, checkpoint: bytes, name: str) -> None:
         tensors, state = unpack(checkpoint, name)
+        parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
         moments: dict[int, dict[str, Tensor]] = {}
         for key in [key for key in tensors if key.startswith("optimiser.")]:
             _, number, kind = key.split(".")
-            moments.setdefault(int(number), {})[kind] = tensors.pop(key)
+            stored = tensors.pop(key)
+            # The fused optimiser walks raw memory, so a moment needs its parameter's layout.
+            laid_out = stored if kind == "step" else torch.empty_like(parameters[int(number)]).copy_(stored)
+            moments.setdefault(int(number), {})[kind] = laid_out
         self.network.load_state_dict({key.removeprefix("network."): tensor for key, tensor in tensors.items()})
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         self.state = State(**state)

@@ -10,6 +10,7 @@ import itertools
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import timm
 import torch
@@ -64,7 +65,7 @@ def clean_batches(dataset: str):
 
 
 def read(dataset: str, table: str) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    rows = pq.read_table(f"{dataset}/{table}", filters=pa.compute.field("label").is_valid())
+    rows = pq.read_table(f"{dataset}/{table}", filters=pc.field("label").is_valid())
     images = np.stack([decode_stored(cell["bytes"]) for cell in rows["image"].to_pylist()])
     columns = {name: torch.tensor(rows[name].to_pylist()) for name in ("label", "target") if name in rows.column_names}
     return torch.from_numpy(images).permute(0, 3, 1, 2), columns

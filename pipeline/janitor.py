@@ -4,6 +4,7 @@ Run as `python janitor.py FOLDER`, with a pipe from the driver as its input. Ray
 killed driver by minutes.
 """
 
+import os
 import shutil
 import sys
 from contextlib import suppress
@@ -13,13 +14,13 @@ import psutil
 
 def main(folder: str) -> None:
     sys.stdin.readline()
-    # Only this Ray's processes have its private session folder among their arguments.
-    session = f"{folder}/ray/session_"
+    session = f"{os.path.realpath(folder)}/ray/session_"
     for process in psutil.process_iter(["cmdline"]):
-        if any(session in argument for argument in process.info["cmdline"] or ()):
+        # Ray's agents and workers retitle themselves, so what shows them to be ours is a log in our private folder.
+        if "".join(process.info["cmdline"] or ()).startswith("ray::"):
             with suppress(psutil.Error):
-                for member in [*process.children(recursive=True), process]:
-                    member.kill()
+                if any(file.path.startswith(session) for file in process.open_files()):
+                    process.kill()
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -101,7 +101,9 @@ def check_shards(shards: list[Shard], size: int, seed: int) -> Photos:
 
     def check(shard: Shard) -> None:
         fs, path = storage.locate(shard.url)
-        if shard.size < 512 or storage.retrying(fs.cat_file)(path, shard.size - 512, shard.size) != bytes(512):
+        if shard.size < 512 or storage.retrying(fs.cat_file)(path, start=shard.size - 512, end=shard.size) != bytes(
+            512
+        ):
             read_shard(shard, None)
 
     storage.in_parallel(
