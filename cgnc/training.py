@@ -224,4 +224,4 @@ def success(generator: Generator, photos: Tensor, judge: Classifier) -> float:
     ]
     generator.weights_changed()
     adversarial = generator.perturb(views.centre(photos, own.size), targets)
-    return (judge.score(adversarial, targets).prediction == targets).float().mean().item()
+    return (judge.score(adversarial, targets).prediction == targets).double().mean().item()

@@ -53,7 +53,10 @@ def cluster_nodes() -> list[Node]:
 
     config = ray._private.state.state.get_cluster_config()
     groups = config.node_group_configs if config else []
+    nodes = ray.nodes()
     shapes = [group.resources for group in groups for _ in range(max(group.max_count, 0))]
-    if not any(shape.get("CPU") for shape in shapes):
-        shapes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    # A cluster started by hand lists each node as a group named after it, and may still list a dead one.
+    by_hand = {group.name for group in groups} & {f"node_{node['NodeID']}" for node in nodes}
+    if by_hand or not any(shape.get("CPU") for shape in shapes):
+        shapes = [node["Resources"] for node in nodes if node["Alive"]]
     return [Node(int(shape.get("CPU", 0)), int(shape.get("GPU", 0))) for shape in shapes]

@@ -78,7 +78,6 @@ def locate(url: str, **options: Any) -> tuple[fsspec.AbstractFileSystem, str]:
         raise InputError(f"{redacted(url)} cannot be opened: {error}") from error
 
 
-@retrying
 def exists(url: str) -> bool:
     return info(url) is not None
 

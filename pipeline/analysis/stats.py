@@ -149,7 +149,8 @@ def _rates(
     # A chunk has far too few groups and sources for two hashes to collide.
     queries = (
         f"""WITH narrow AS MATERIALIZED (
-                SELECT {", ".join(dict.fromkeys([*keys, *_COUNTED]))}, hash({grouping}) AS own, hash(source_id) AS source
+                SELECT {", ".join(dict.fromkeys([*keys, *_COUNTED]))},
+                    hash({grouping}) AS own, hash(source_id) AS source
                 FROM {rows}),
             per_source AS (SELECT own, count(*) AS n, count(*) FILTER (success) AS s FROM narrow GROUP BY own, source)
             SELECT * EXCLUDE own FROM (SELECT own, {_moments("n", "s")} FROM per_source GROUP BY own)

@@ -27,6 +27,8 @@ from schemas.configs import FinetuneConfig
 
 AUTO_RATIOS = (0.0, 0.2, 0.4)
 DEFAULT_VALIDATION_MODEL = "resnet18.tv_in1k"
+_CHECKPOINTS = ".cgnc/checkpoints"
+_MOST_FRUITLESS_STARTS = 3
 
 
 def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
@@ -182,7 +184,7 @@ class _Job:
         """Under `auto` the candidates share the class's budget, and the one that fools the judge most is kept."""
         ratios = AUTO_RATIOS if self.judge else (self.recipe.mask_ratio,)
         budget = self.budget.split(len(ratios), steps_too=True)
-        checkpoints = [storage.join(self.out, ".cgnc/checkpoints", f"{target}-{ratio}{SUFFIX}") for ratio in ratios]
+        checkpoints = [storage.join(self.out, _CHECKPOINTS, f"{target}-{ratio}{SUFFIX}") for ratio in ratios]
         prompt, name = self.prompts[target], parent.description.classes.names[target]
         embedding = torch.tensor([self.embeddings[prompt]]) if prompt in self.embeddings else None
         candidates = []
@@ -217,17 +219,22 @@ class _Job:
 
 
 def _until_done(job: _Job, parallel: int | None, names: tuple[str, ...]) -> None:
-    """Ray restarts workers a few times. After that, the rest is packed anew, as long as classes finish."""
+    """After a lost worker or node, the rest is packed onto what is left, for as long as that gets anywhere."""
     import ray
 
-    left, failures, tally = job.targets, {}, job.fitter.tally
+    def checkpoints() -> list[Any]:
+        folder = storage.join(job.out, _CHECKPOINTS)
+        return [storage.info(storage.join(folder, name)) for name in storage.names(folder)]
+
+    left, failures, tally, fruitless = job.targets, {}, job.fitter.tally, 0
     while left:
-        gave_up = launch(
-            replace(job, targets=left), resources.fit(resources.cluster_nodes(), parallel, len(left)), False, tally
-        )
+        before = left, checkpoints()
+        workers = resources.fit(resources.cluster_nodes(), parallel, len(left))
+        gave_up = launch(replace(job, targets=left), workers, False, tally)
         failures = ray.get(tally.read_failures.remote())
-        before, left = left, tuple(target for target in _missing(job.out, left) if str(target) not in failures)
-        if left == before:
+        left = tuple(target for target in _missing(job.out, left) if str(target) not in failures)
+        fruitless = fruitless + 1 if (left, checkpoints()) == before else 0
+        if fruitless == _MOST_FRUITLESS_STARTS:
             failures |= dict.fromkeys(map(str, left), f"its worker kept dying: {gave_up}")
             break
     if failed := _missing(job.out, job.targets):

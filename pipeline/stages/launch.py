@@ -20,7 +20,8 @@ _WHOLE_JOB = "job"
 def launch(work: Callable[[int, int], None], workers: Workers, together: bool, tally: Any) -> str | None:
     """Call `work(rank, count)` on each worker, in one process group if `together`. Returns why Ray gave up, if it did.
 
-    Ray restarts the workers when one of them or its node dies, so `work` must resume from its own checkpoints.
+    Ray restarts a process group when a worker or its node dies, so `work` must resume from its own checkpoints.
+    Independent workers return at once instead: Ray would wait for all the lost room, where fewer can go on.
     """
     import ray
     from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
@@ -51,7 +52,7 @@ def launch(work: Callable[[int, int], None], workers: Workers, together: bool, t
             run_config=RunConfig(
                 name=uuid.uuid4().hex,
                 storage_path=scratch,
-                failure_config=FailureConfig(max_failures=_RESTARTS),
+                failure_config=FailureConfig(max_failures=_RESTARTS if together else 0),
                 worker_runtime_env={"env_vars": cluster.ALLOCATOR},
             ),
         )
