@@ -46,7 +46,7 @@ def fan_out(
     rows = rows.map_batches(
         _Actor,
         fn_constructor_args=(start, workers.cpus),
-        batch_size=None,
+        batch_size=1,
         # A minimum of one lets the job start while nodes come up, and go on when some are lost.
         compute=ray.data.ActorPoolStrategy(
             min_size=1,
