@@ -216,6 +216,8 @@ def _show_run(result: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    # A thread of Ray's that outlives an interrupted job must not start a new, default Ray.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     try:
         app(sys.argv[1:], exit_on_error=False, print_error=False)
         sys.stdout.flush()

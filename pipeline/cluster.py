@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,8 +18,8 @@ from unittest.mock import patch
 from cgnc.errors import InputError
 from pipeline import storage
 
-# glibc hands large tensors back to the kernel and faults them in again on every step, which costs a
-# third of a CPU step. These keep freed memory in one heap.
+# glibc hands large tensors back to the kernel and faults them in again on every step.
+# These keep freed memory in one heap.
 ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 _QUIET = {
@@ -83,8 +85,9 @@ def _connected(address: str | None) -> Iterator[None]:
         with chdir(_PACKAGE_ROOT), _no_native_stderr():
             if address:
                 try:
+                    _knock(address)
                     ray.init(address=address, **options)
-                except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
                     raise InputError(
                         f"No Ray cluster takes this job at {storage.redacted(address)}: {error}"
                     ) from error
@@ -97,10 +100,17 @@ def _connected(address: str | None) -> Iterator[None]:
             _embedded = False
 
 
+def _knock(address: str) -> None:
+    """Ray tries a wrong address for minutes before it says so."""
+    if place := re.fullmatch(r"([\w.-]+):(\d+)", address):
+        socket.create_connection((place[1], int(place[2])), timeout=10).close()
+
+
 def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     import ray
 
-    home = tempfile.mkdtemp(prefix="cgnc-")
+    # Not TMPDIR, which may be too long for the paths of Ray's sockets.
+    home = tempfile.mkdtemp(prefix="cgnc-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
     janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), home]
     process = subprocess.Popen(janitor, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     # A line, since a forked child of ours may hold the pipe open.

@@ -7,7 +7,7 @@ from jobs.cli import main
 from pipeline import storage
 from pipeline.settings import configure
 from schemas.configs import TrainConfig
-from tests.support import RESNET, write
+from tests.support import RESNET, cgnc, free_port, write
 
 
 @pytest.fixture
@@ -52,6 +52,13 @@ def test_a_mistake_is_one_message_before_ray_starts(cli, inputs, tmp_path, proxy
     code, out, err = cli(*(names.get(word, word) for word in arguments.split()))
     assert (code, out, err.count("\n")) == (2, "", 1) and message in err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_address_with_no_cluster_is_refused_at_once(inputs, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    options = ["--generator", inputs / "child.safetensors", "--victims", "none", "--address", address]
+    done = cgnc("generate", inputs / "shards", "--out", tmp_path, *options, code=2)
+    assert done.stderr.startswith(f"cgnc: No Ray cluster takes this job at {address}")
 
 
 def test_results_go_to_stdout(cli, dataset):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cgnc.errors import InputError
 from pipeline.dataset.layout import Dataset, shard_id, transfer_name, unit_name
-from pipeline.sources.discover import Shard
+from pipeline.sources.discover import FILES_PER_PART, Shard
 from pipeline.sources.labels import Labelling
 from pipeline.sources.reader import Entry, read_shard
 from pipeline.stages.fanout import count_attempt
@@ -94,5 +94,5 @@ class Splitter:
         for name, count in zip(names, counts):
             if name not in piece.made:
                 images = [(entry, spool.read(entry)) for entry in entries[start : start + count]]
-                yield Unit(name, self.pairs, shard.name, shard.part * MAX_UNIT_IMAGES + start, images)
+                yield Unit(name, self.pairs, shard.name, shard.part * FILES_PER_PART + start, images)
             start += count
