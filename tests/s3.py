@@ -49,7 +49,7 @@ def server(folder):
         wait_for(lambda: _answers(port))
         key, secret = CREDENTIALS["AWS_ACCESS_KEY_ID"], CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
         options = {"endpoint_url": f"http://127.0.0.1:{port}", "client_kwargs": {"region_name": "us-east-1"}}
-        s3fs.S3FileSystem(key=key, secret=secret, **options).mkdir(BUCKET)
+        s3fs.S3FileSystem(key=key, secret=secret, **options).call_s3("create_bucket", Bucket=BUCKET)
         yield port
     finally:
         process.kill()
