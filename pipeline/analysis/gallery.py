@@ -43,7 +43,7 @@ def examples(dataset: Dataset) -> list[Example]:
     """Samples of a few units, in an order that no outcome decides, with different sources first."""
     stored = dataset.names("samples")
     units = stored[:: max(1, len(stored) // _UNITS)][:_UNITS]
-    transfers = [name for name in dataset.names("transfers") if unit_of(name) in units and name.endswith("-none")]
+    transfers = [name for name in dataset.undefended() if unit_of(name) in units]
     with connect(dataset) as database:
         rows = (
             database.sql(

@@ -32,7 +32,7 @@ def export(dataset: storage.Location, out: storage.Location, **options: Any) -> 
     config = configure(ExportConfig, options)
     opened, url = Dataset.open(dataset), storage.absolute(out)
     names = opened.plan.class_names
-    transfers = [name for name in opened.names("transfers") if name.endswith("-none")] if config.min_fooled else []
+    transfers = opened.undefended() if config.min_fooled else []
     settings = config.model_dump() | {"dataset": short_hash(opened.plan.settings, opened.names("samples"), transfers)}
     check_folder(url, settings)
     groups = row_groups(opened, ["samples", *["sources"] * bool(config.clean)])
@@ -58,8 +58,7 @@ def export(dataset: storage.Location, out: storage.Location, **options: Any) -> 
         # Loaders number the folders that they find. timm's --class-map takes this file and keeps our numbers.
         lines = (f"{_folder(label, names)}\n" for label in range(len(names)))
         storage.publish(storage.join(url, "class_map.txt"), "".join(lines).encode())
-    labelled = sum(group.labelled for group in groups if group.table == "samples")
-    if unlabelled := sum(opened.rows("samples").values()) - labelled:
+    if unlabelled := sum(group.rows - group.labelled for group in groups if group.table == "samples"):
         say(f"{unlabelled:,} samples have no label, and were left out.")
     return {"folder": storage.redacted(url)} | {split["name"]: split["num_samples"] for split in splits}
 

@@ -84,6 +84,10 @@ class Dataset:
             name.removesuffix(".parquet") for name in found if name.endswith(".parquet") and name != f"{EMPTY}.parquet"
         ]
 
+    def undefended(self) -> list[str]:
+        """The files of `transfers` that were scored without a defence."""
+        return [name for name in self.names("transfers") if name.endswith("-none")]
+
     def schema(self, table: str) -> pa.Schema:
         return tables.schema(table, self.plan.class_names)
 

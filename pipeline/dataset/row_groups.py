@@ -17,6 +17,7 @@ class RowGroup(NamedTuple):
     number: int
     first: int
     """Position of its first row in the file."""
+    rows: int
     labelled: int
     """How many of its rows have a label."""
 
@@ -39,7 +40,15 @@ def row_groups(dataset: Dataset, tables: Sequence[str]) -> list[RowGroup]:
         groups = [*map(meta.row_group, range(meta.num_row_groups))]
         firsts = itertools.accumulate((group.num_rows for group in groups), initial=0)
         return [
-            RowGroup(table, unit, url, number, first, group.num_rows - group.column(label).statistics.null_count)
+            RowGroup(
+                table,
+                unit,
+                url,
+                number,
+                first,
+                group.num_rows,
+                group.num_rows - group.column(label).statistics.null_count,
+            )
             for number, (group, first) in enumerate(zip(groups, firsts))
         ]
 
