@@ -8,7 +8,6 @@ import tarfile
 import time
 from contextlib import suppress
 from importlib.resources import files
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -21,9 +20,10 @@ class Cost(NamedTuple):
     """Peak proportional set size, over the command and every process below it."""
 
 
-def cgnc(*arguments, memory=False):
+def cgnc(*arguments, memory=False, **options):
+    arguments += tuple(f"--{name.replace('_', '-')}={value}" for name, value in options.items())
     start, peak = time.perf_counter(), 0
-    process = psutil.Popen([Path(sys.executable).with_name("cgnc"), *map(str, arguments)], stdout=subprocess.DEVNULL)
+    process = psutil.Popen([sys.executable, "-m", "jobs", *map(str, arguments)], stdout=subprocess.DEVNULL)
     while memory and process.poll() is None:
         began = time.perf_counter()
         with suppress(psutil.NoSuchProcess):

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import timm
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PlainNetwork, baseline, seconds
 from cgnc.classes import imagenet
@@ -57,6 +58,21 @@ def training_steps(device, batch):
     return seconds(plain, 1), seconds(lambda: training._step(photos), 1)
 
 
+def product_peak(device):
+    """GFLOP/s of one large matrix product, in the precision that generators run in."""
+    matrix = torch.randn(2048, 2048, device=device).to(best_dtype(device))
+    return 2 * len(matrix) ** 3 / seconds(lambda: matrix @ matrix) / 1e9
+
+
+def gflop(architecture):
+    """For one sample among the eight of an image."""
+    made = generator(architecture)
+    made.perturb(image := torch.zeros(1, 3, 224, 224, dtype=torch.uint8), N8[0])
+    with FlopCounterMode(display=False) as counter:
+        made.perturb(image, N8, sources=[0] * len(N8))
+    return counter.get_total_flops() / len(N8) / 1e9
+
+
 def main():
     device = best_device()
     on_gpu = device.type == "cuda"
@@ -71,5 +87,8 @@ def main():
         times["paper without bf16"] = per_sample("paper", device, 8 if on_gpu else 1)
     for name, time in times.items():
         print(f"perturb, {name}: {1e3 * time:.2f} ms a sample, {plain / time:.1f}x")
+    print(f"matrix product: {(peak := product_peak(device)):.0f} GFLOP/s")
+    for name in ("paper", "fast"):
+        print(f"{name}: {(work := gflop(name)):.2f} GFLOP a sample, {work / times[name] / peak:.0%} of that rate")
     before, after = training_steps(device, 20 if on_gpu else 2)
     print(f"training step, paper: {after:.2f} s against {before:.2f} s, {before / after:.1f}x")

@@ -1,5 +1,6 @@
 """A frozen classifier, as surrogate or victim, with its own preprocessing and the job's numbering of classes."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,7 @@ class Classifier:
         self.network = model.network.eval().requires_grad_(False) if isinstance(model.network, nn.Module) else None
         self.hash = None if self.network is None else digest(self.network.state_dict())
         self.device, self.dtype, self._channels_last = torch.device("cpu"), torch.float32, False
+        self._resized: dict[int | None, nn.Module] = {}
         self._mean, self._std = (torch.tensor(values).view(3, 1, 1) for values in (model.mean, model.std))
 
     def tuned(self, low_precision: bool, device: torch.device | None = None) -> "Classifier":
@@ -60,6 +62,7 @@ class Classifier:
         self.device = device or best_device()
         self.dtype = best_dtype(self.device) if low_precision else torch.float32
         network.to(self.device, self.dtype)
+        self._resized.clear()
         # Someone's own network may `view` its features, which channels-last would break.
         self._channels_last = hasattr(network, "pretrained_cfg") or self.name.startswith("torchvision:")
         if self._channels_last:
@@ -69,9 +72,24 @@ class Classifier:
 
     @property
     def takes_crops(self) -> bool:
-        """Whether it accepts images smaller than its own size, as convolutional timm models do."""
+        """Whether it accepts images smaller than its own size, as timm's convolutional models and plain ViTs do."""
         config = getattr(self.network, "pretrained_cfg", None)
-        return config is not None and not config.get("fixed_input_size")
+        return config is not None and (not config.get("fixed_input_size") or self._is_plain_vit)
+
+    @property
+    def _is_plain_vit(self) -> bool:
+        network: Any = self.network
+        return type(network).__name__ == "VisionTransformer" and type(network.patch_embed).__name__ == "PatchEmbed"
+
+    def _network_for(self, size: int | None) -> Any:
+        """A ViT sees a crop at its true scale through a copy with resampled position embeddings."""
+        if size == self.model.size or not self.takes_crops or not self._is_plain_vit:
+            return self.network
+        if size not in self._resized:
+            resized: Any = deepcopy(self.network)
+            resized.set_input_size(img_size=(size, size))
+            self._resized[size] = resized.requires_grad_(False)
+        return self._resized[size]
 
     def require_gradients(self) -> None:
         if self.network is None:
@@ -103,12 +121,12 @@ class Classifier:
         return Scores(self.mapping[logits.argmax(1)].cpu(), probability.cpu(), ahead.sum(1).cpu() + 1)
 
     def _logits(self, images: Tensor, size: int | None = None) -> Tensor:
-        assert self.network is not None
         size = size or self.model.size
         if size and images.shape[2:] != (size, size):
             images = F.interpolate(images, (size, size), mode=self.model.interpolation, antialias=True)
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
-        logits = self.network(((images - self._mean) / self._std).to(self.dtype).contiguous(memory_format=layout))
+        normalised = ((images - self._mean) / self._std).to(self.dtype).contiguous(memory_format=layout)
+        logits = self._network_for(size)(normalised)
         if not isinstance(logits, Tensor) or logits.shape != (len(images), len(self.mapping)):
             found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise InputError(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -18,6 +18,7 @@ from cgnc import networks, text
 from cgnc.classes import Classes, Target
 from cgnc.devices import best_device, upload
 from cgnc.errors import InputError
+from cgnc.networks.base import EACH, spread
 
 FORMAT = 1
 MIN_SIZE = 16
@@ -69,9 +70,9 @@ class Generator:
         self.network = network
 
     @classmethod
-    def create(cls, description: Description, seed: int = 0) -> "Generator":
-        """An untrained generator."""
-        embeddings = text.embed(description.prompts)
+    def create(cls, description: Description, seed: int = 0, embeddings: Tensor | None = None) -> "Generator":
+        """An untrained generator. `embeddings` are those of its prompts, where the caller has them."""
+        embeddings = text.embed(description.prompts) if embeddings is None else embeddings
         conditions = torch.eye(len(embeddings)) if description.options.get("one_hot") else embeddings
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -94,12 +95,14 @@ class Generator:
         targets: Target | Sequence[Target] | Tensor,
         eps: int | None = None,
         sources: Sequence[int] | None = None,
+        memo: dict[Any, Sequence[Tensor]] | None = None,
     ) -> Tensor:
         """Adversarial images, each within `eps` grey levels of its source.
 
         `images` is uint8 [N, 3, H, W], and so is the result, on the same device. `targets` is one class, or one
         per image: an index, a WordNet id or a name. With `sources`, sample i is made from `images[sources[i]]`,
-        and neighbouring samples of one image share work.
+        and neighbouring samples of one image share work. So do calls that get the same `images` and one `memo`,
+        an empty dict at first, also when they are calls of different generators.
 
             adversarial = generator.perturb(images, "sea lion")
         """
@@ -108,14 +111,22 @@ class Generator:
         rows = torch.arange(len(images)) if sources is None else torch.tensor(sources, dtype=torch.long)
         slots = self._slots(targets, len(rows))
         result = images.new_empty((len(rows), *images.shape[2:], 3)).permute(0, 3, 1, 2)
-        batch = _GPU_BATCH if self.device.type == "cuda" else self.network.cpu_batch
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            for start in range(0, len(rows), batch):
-                part = slice(start, start + batch)
+            for start in range(0, len(rows), self.batch):
+                part = slice(start, start + self.batch)
                 distinct, of = rows[part].unique_consecutive(return_inverse=True)
-                pixels, of = upload(images[distinct], self.device).float(), upload(of, self.device)
-                result[part] = bounded(pixels[of], self._frozen(pixels / 255, slots[part], of).mul_(eps), eps)
+                pixels = upload(torch.cat([images[row : row + 1] for row in distinct.tolist()]), self.device)
+                sample_of = EACH if len(distinct) == len(of) else upload(of, self.device)
+                delta = self._frozen.draw(self._prepared(pixels, distinct, memo), slots[part], sample_of)
+                result[part] = bounded(
+                    spread(pixels, sample_of), delta[..., : images.shape[2], : images.shape[3]].mul_(eps), eps
+                )
         return result.contiguous() if images.is_contiguous() else result
+
+    @property
+    def batch(self) -> int:
+        """How many samples `perturb` makes at once."""
+        return _GPU_BATCH if self.device.type == "cuda" else self.network.cpu_batch
 
     def prompts_for(self, targets: Sequence[int], given: Mapping[int, str]) -> list[str]:
         known = dict(zip(self.description.targets, self.description.prompts)) | dict(given)
@@ -166,8 +177,17 @@ class Generator:
         return cls(description, network.eval())
 
     @cached_property
-    def _frozen(self) -> Callable[..., Tensor]:
+    def _frozen(self) -> networks.Network:
         return self.network.frozen()
+
+    def _prepared(self, pixels: Tensor, rows: Tensor, memo: dict[Any, Sequence[Tensor]] | None) -> Sequence[Tensor]:
+        if memo is None or pixels.is_cuda:
+            return self._frozen.prepare(pixels / 255)
+        keys = [(self.description.architecture, row) for row in rows.tolist()]
+        for key, image in zip(keys, pixels.split(1)):
+            if key not in memo:
+                memo[key] = self._frozen.prepare(image / 255)
+        return memo[keys[0]] if len(keys) == 1 else [torch.cat(parts) for parts in zip(*(memo[key] for key in keys))]
 
     def _slots(self, targets: Any, count: int) -> Tensor:
         targets = targets.tolist() if hasattr(targets, "tolist") else targets
@@ -196,8 +216,9 @@ def require_pixels(images: Any, eps: int) -> None:
 
 
 def bounded(pixels: Tensor, delta: Tensor, eps: int) -> Tensor:
-    """The one place that bounds a sample: whole grey levels, at most `eps` of them. It overwrites `delta`."""
-    return delta.nan_to_num_().round_().clamp_(-eps, eps).add_(pixels).clamp_(0, 255)
+    """The one place that bounds a sample: uint8 pixels, changed by at most `eps` levels. It overwrites `delta`."""
+    # The bound is applied to integers, so it holds whatever a NaN turns into.
+    return delta.round_().short().clamp_(-eps, eps).add_(pixels).clamp_(0, 255).byte()
 
 
 def load(path: str | PathLike[str], device: torch.device | str | None = None) -> Generator:

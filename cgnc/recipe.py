@@ -1,11 +1,20 @@
 """How a generator is trained. A preset is data: every one runs through the same loop."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from cgnc.errors import InputError
 
 IMAGENET_PHOTOS = 1_281_167
+_VIEWS_FOR_FULL_HARDNESS = 1000
+"""Of each class, over the whole run."""
+
+
+class Hardness(NamedTuple):
+    """How far a curriculum has come, from 0 to 1."""
+
+    contrast: float = 1
+    distortion: float = 1
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,14 @@ class Recipe:
     def rate_at(self, progress: float) -> float:
         return min(1, (1 - progress) / self.decay_share) if self.decay_share else 1
 
+    def hardness_at(self, progress: float, views_per_class: float) -> Hardness:
+        """A run that gives each class few views stops short of full hardness, under which it would learn nothing."""
+        if not self.warm_share:
+            return Hardness()
+        reach = min(1, views_per_class / progress / _VIEWS_FOR_FULL_HARDNESS) ** 0.5 if progress else 0
+        # Distortions come in over the first third: from the start, they keep any pattern from forming.
+        return Hardness(reach * min(1, progress / self.warm_share), reach * min(1, 3 * progress))
+
 
 @dataclass(frozen=True)
 class Preset:
@@ -103,7 +120,16 @@ _FAST = Recipe(
     warp=0.15,
 )
 _FAST_MFT = replace(
-    _FAST, batch=8, learning_rate=0.04, weight_decay=0.004, decay_share=1, warm_share=0, window=5 / 7, mask_ratio=0.1
+    _FAST,
+    batch=8,
+    learning_rate=0.04,
+    weight_decay=0.004,
+    decay_share=1,
+    warm_share=0,
+    window=5 / 7,
+    mask_ratio=0.1,
+    contrast=(1.15, 1.15),
+    zoom=(0.65, 1.5),
 )
 _FAST_PRESET = Preset("fast", _FAST, _FAST_MFT, Budget(seconds=600), Budget(steps=500))
 _ONE_VIEW = Recipe(views=("centre",))

@@ -33,6 +33,8 @@ class Diverged(JobError):
 class State:
     step: int = 0
     seconds: float = 0.0
+    step_seconds: float = 0.0
+    """The part of `seconds` that was not spent waiting for photos, scoring or saving. A GPU's work may spill over."""
     progress: float = 0.0
     """Through the schedule, from 0 to 1."""
     loss: float | None = None
@@ -72,9 +74,7 @@ class Training:
         self.network = generator.to(self.device).network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.loss = loss or LOSSES[recipe.loss]
         self.targets = torch.tensor(generator.description.targets)
-        # Decay is per view of a class, so that a rarely drawn class does not fade between its turns.
-        decay = recipe.weight_decay * recipe.batch / len(self.targets)
-        groups = self.network.parameter_groups(recipe.learning_rate, decay)
+        groups = self.network.parameter_groups(recipe)
         self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True)
         self._rates = [group["lr"] for group in groups]
         self.state = State()
@@ -89,7 +89,9 @@ class Training:
         reported, losses = state.seconds, []
         while state.progress < 1:
             photos, state.data = next(batches)
+            began = time.perf_counter()
             losses.append(self._step(photos))
+            state.step_seconds += time.perf_counter() - began
             state.step, state.seconds = state.step + 1, self._agreed(time.monotonic() - started)
             state.progress = self.budget.progress(state.step, state.seconds)
             scoring = self._scoring_is_due(held_out)
@@ -130,6 +132,7 @@ class Training:
         recipe, progress, own = self.recipe, self.state.progress, self.generator.description
         for group, rate in zip(self.optimiser.param_groups, self._rates):
             group["lr"] = rate * recipe.rate_at(progress)
+        hardness = recipe.hardness_at(progress, self.views_seen / len(self.targets))
         slots = self._slots()[self.rows]
         targets = upload(self.targets[slots], self.device)
         self.network.train()
@@ -140,7 +143,7 @@ class Training:
             torch.manual_seed(self._seed("step", self.state.step, self.rank))
             zoom = self._seed("zoom", self.state.step) / 2**56
             whole = not all(surrogate.takes_crops for surrogate in self.surrogates)
-            for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, progress, whole, zoom):
+            for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, hardness, whole, zoom):
                 with autocast(self.device):
                     delta = self.network(view.images, slots) * (own.eps / 255)
                 if recipe.mask_ratio:
@@ -211,6 +214,7 @@ class Training:
             "step": state.step,
             "views": self.views_seen,
             "seconds": round(state.seconds, 1),
+            "step_seconds": round(state.step_seconds, 1),
             "progress": state.progress,
         }
         state.history.append(point | {"loss": state.loss, "held_out": state.held_out})

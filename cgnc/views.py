@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 from cgnc.classifier import Classifier
 from cgnc.devices import upload
-from cgnc.recipe import Recipe
+from cgnc.recipe import Hardness, Recipe
 
 SMALLEST_FOR_WINDOWS = 128
 """A part of a smaller image shows a classifier too little."""
@@ -38,13 +38,15 @@ def centre(photos: Tensor, size: int) -> Tensor:
     return v2.functional.center_crop(photos, [size, size])
 
 
-def draw(photos: Tensor, size: int, recipe: Recipe, progress: float, whole: bool, zoom_draw: float) -> Iterator[View]:
+def draw(
+    photos: Tensor, size: int, recipe: Recipe, hardness: Hardness, whole: bool, zoom_draw: float
+) -> Iterator[View]:
     """The recipe's views of square float photos, which are `size` or a little larger. Draws from torch's own stream.
 
     `whole` is for a surrogate that cannot take a window.
     """
     first, last = recipe.contrast
-    contrast = first + (last - first) * min(1, progress / recipe.warm_share) if recipe.warm_share else last
+    contrast = first + (last - first) * hardness.contrast
     if contrast != 1:
         # A faint photo lets the target's pattern form. One harsher than any real photo then makes it hold.
         photos = ((photos - 0.5) * contrast + 0.5).clamp(0, 1)
@@ -56,7 +58,7 @@ def draw(photos: Tensor, size: int, recipe: Recipe, progress: float, whole: bool
         elif name == "jittered":
             yield View(torch.stack([*map(_jitter(size), photos)]))
         else:
-            yield _windows(photos, size, recipe, progress, whole, zoom_draw)
+            yield _windows(photos, size, recipe, hardness.distortion, whole, zoom_draw)
 
 
 def _jitter(size: int) -> v2.Compose:
@@ -64,11 +66,9 @@ def _jitter(size: int) -> v2.Compose:
     return v2.Compose([v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), colours, v2.RandomGrayscale(0.2)])
 
 
-def _windows(photos: Tensor, size: int, recipe: Recipe, progress: float, whole: bool, zoom_draw: float) -> View:
+def _windows(photos: Tensor, size: int, recipe: Recipe, strength: float, whole: bool, zoom_draw: float) -> View:
     """A random part of each photo at its true scale. Half the side costs the surrogate a quarter."""
     share = 1 if whole or size < SMALLEST_FOR_WINDOWS else recipe.window
-    # Distortions come in over the first third: from the start, they keep any pattern from forming.
-    strength = min(1, 3 * progress) if recipe.warm_share else 1
     low, high = map(math.log, recipe.zoom)
     zoom = math.exp((low + (high - low) * zoom_draw) * strength)
     # Few distinct shapes, since each costs the backend a new choice of kernels.

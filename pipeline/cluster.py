@@ -19,8 +19,13 @@ from cgnc.errors import InputError
 from pipeline import storage
 
 # glibc hands large tensors back to the kernel and faults them in again on every step.
-# These keep freed memory in one heap.
-ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# These keep freed memory in one heap, Arrow's too.
+ALLOCATOR = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
 
 _QUIET = {
     # Ray Data's own actors set off a warning at the level of an error, on every job.

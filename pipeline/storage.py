@@ -141,7 +141,10 @@ def remove(url: str) -> None:
 
 @retrying
 def publish(url: str, content: bytes | Path, replace: bool = True) -> bool:
-    """Make the whole file appear at once. Without `replace` the first writer wins, and the others get False."""
+    """Make the whole file appear at once. Without `replace` the first writer wins, and the others get False.
+
+    A `content` that is a path may be moved away.
+    """
     if is_local(url):
         return _publish_local(Path(url), content, replace)
     fs, path = locate(url)
@@ -165,7 +168,7 @@ def _publish_local(path: Path, content: bytes | Path, replace: bool) -> bool:
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         if isinstance(content, Path):
-            shutil.copyfile(content, draft)
+            shutil.move(content, draft, shutil.copyfile)
         else:
             draft.write_bytes(content)
         with draft.open("rb+") as file:

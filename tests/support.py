@@ -1,12 +1,15 @@
 """Small files and servers that the tests make for themselves."""
 
 import io
+import json
+import math
 import os
 import socket
 import subprocess
 import sys
 import tarfile
 import time
+import zlib
 from importlib.resources import files
 from pathlib import Path
 
@@ -91,6 +94,25 @@ def random_generator(size=64, targets=TARGETS, architecture="fast", seed=0, **fi
         if not parameter.any():
             parameter.data.normal_(0, 0.7 if "bank" in name else 0.02, generator=random)
     return generator
+
+
+def authors_checkpoint():
+    """The weights behind golden.npz: each tensor is drawn from a stream seeded by its key."""
+    state = {}
+    for key, shape in json.loads((ROOT / "tests/data/checkpoint_layout.json").read_text()).items():
+        random = np.random.RandomState(zlib.crc32(key.encode()))
+        if not shape:
+            values = 0
+        elif key.endswith("running_var"):
+            values = random.uniform(0.5, 1.5, shape)
+        elif len(shape) == 1:
+            values = random.standard_normal(shape) / 10 + key.endswith("weight")
+        else:
+            values = random.standard_normal(shape) / math.sqrt(math.prod(shape[1:]))
+        state[key] = torch.tensor(values, dtype=torch.float32 if shape else torch.long)
+    state["snlinear.weight_v"] = torch.ones(512) / math.sqrt(512)
+    state["snlinear.weight_u"] = torch.nn.functional.normalize(state["snlinear.weight_orig"].sum(1), dim=0)
+    return state
 
 
 def table(dataset, name):

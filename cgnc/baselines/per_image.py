@@ -45,18 +45,25 @@ class PerImageAttack:
     ) -> None:
         self.method, self.surrogates, self.seed = METHODS[method], surrogates, seed
         self.iterations = iterations or self.method.iterations
+        self.device = surrogates[0].device
+        self.batch = 64 if self.device.type == "cuda" else 8
 
     def perturb(
-        self, images: Tensor, targets: Sequence[int], eps: int = 16, sources: Sequence[int] | None = None
+        self,
+        images: Tensor,
+        targets: Sequence[int],
+        eps: int = 16,
+        sources: Sequence[int] | None = None,
+        memo: object = None,
     ) -> Tensor:
         require_pixels(images, eps)
         images = images if sources is None else images[list(sources)]
-        device = self.surrogates[0].device
-        batch = 64 if device.type == "cuda" else 8
-        parts = zip(images.split(batch), torch.tensor(targets).split(batch))
-        return torch.cat([self._attack(upload(x, device).float(), upload(y, device), eps).to(images) for x, y in parts])
+        parts = zip(images.split(self.batch), torch.tensor(targets).split(self.batch))
+        made = [self._attack(upload(x, self.device), upload(y, self.device), eps).to(images) for x, y in parts]
+        return torch.cat(made)
 
-    def _attack(self, pixels: Tensor, targets: Tensor, eps: int) -> Tensor:
+    def _attack(self, images: Tensor, targets: Tensor, eps: int) -> Tensor:
+        pixels = images.float()
         method, random = self.method, torch.Generator().manual_seed(self.seed)
         delta, momentum = torch.zeros_like(pixels), torch.zeros_like(pixels)
         for _ in range(self.iterations):
@@ -70,4 +77,4 @@ class PerImageAttack:
                 gradient = gaussian_blur(gradient, [5, 5], [1.0, 1.0])
             momentum += F.normalize(gradient.flatten(1), p=1, eps=1e-30).view(gradient.shape)
             delta = (pixels + (delta.detach() - method.step * momentum.sign()).clamp(-eps, eps)).clamp(0, 255) - pixels
-        return bounded(pixels, delta, eps)
+        return bounded(images, delta, eps)

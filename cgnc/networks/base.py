@@ -1,6 +1,6 @@
 """What every generator network offers."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -8,9 +8,15 @@ from torch import Tensor, nn
 
 from cgnc.devices import upload
 from cgnc.errors import InputError
+from cgnc.recipe import Recipe
 
 Index = Tensor | slice
 EACH = slice(None)
+
+
+def spread(per_image: Tensor, of: Index) -> Tensor:
+    """To be added to a tensor with one row per sample. A single image's is left to broadcast."""
+    return per_image if len(per_image) == 1 else per_image[of]
 
 
 class Network(nn.Module):
@@ -36,10 +42,20 @@ class Network(nn.Module):
     def condition(self, slots: Tensor) -> Tensor:
         return self.conditions[upload(slots, self.conditions.device)]
 
-    def parameter_groups(self, learning_rate: float, weight_decay: float) -> list[dict[str, Any]]:
-        return [{"params": list(self.parameters()), "lr": learning_rate, "weight_decay": weight_decay}]
+    def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
+        # Decay is per view of a class, so that a rarely drawn class does not fade between its turns.
+        decay = recipe.weight_decay * recipe.batch / len(self.text)
+        return [{"params": list(self.parameters()), "lr": recipe.learning_rate, "weight_decay": decay}]
 
-    def frozen(self) -> Callable[..., Tensor]:
+    def prepare(self, images: Tensor) -> Sequence[Tensor]:
+        """What is derived from each image with no weights, and so is the same for all networks of one architecture."""
+        return [images]
+
+    def draw(self, prepared: Sequence[Tensor], slots: Tensor, of: Index = EACH) -> Tensor:
+        """The rest of `forward`. The result may reach past the images' right and bottom edges."""
+        return self(prepared[0], slots, of)
+
+    def frozen(self) -> "Network":
         """The same function as in eval mode, made fast for inference. Later training does not change it."""
         return deepcopy(self).eval().requires_grad_(False)
 

@@ -3,7 +3,7 @@
 That is most of what the paper's network learns to draw, and drawn directly it trains in minutes.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from cgnc import text as clip_text
 from cgnc.devices import best_dtype, upload
-from cgnc.networks.base import EACH, Index, Network
+from cgnc.networks.base import EACH, Index, Network, spread
+from cgnc.recipe import Recipe
 
 SCALES = (1, 2, 4)
 """A tile is the sum of parameters at these reductions, so that coarse shapes learn as fast as fine ones."""
 DETAIL = {2: 8.0, 8: 16.0}
 """Detail is the image less its average over so many pixels. The values are the initial gains that damp it."""
-NEIGHBOURS = 4
+NEIGHBOURS = 8
 BLOCK = 4
 WIDTH = 32
 _REFINER_RATE = 0.02
@@ -37,7 +38,7 @@ class TileBank(nn.Module):
         self.entries = nn.Parameter(torch.zeros(len(text), sum(self._widths)))
         affinity = torch.eye(len(text))
         if not one_hot and len(text) > 1:
-            affinity = (0.5 * self.affinity(text, text)).fill_diagonal_(1)
+            affinity = self.affinity(text, text).fill_diagonal_(1)
         weights, neighbours = affinity.topk(min(1 if one_hot else NEIGHBOURS, len(text)))
         self.register_buffer("neighbours", neighbours)
         self.register_buffer("weights", F.normalize(weights))
@@ -71,16 +72,24 @@ class Refiner(nn.Module):
         super().__init__()
         pixels = 3 * BLOCK**2
         self.condition = nn.Linear(condition_width, WIDTH)
-        self.enter = nn.Conv2d(2 * pixels, WIDTH, 3, padding=1)
+        self.look = nn.Conv2d(pixels, WIDTH, 3, padding=1)
+        self.enter = nn.Conv2d(pixels, WIDTH, 3, padding=1, bias=False)
         self.middle = nn.Conv2d(WIDTH, WIDTH, 3, padding=1)
-        self.leave = nn.Conv2d(WIDTH, 2 * pixels, 1)
-        for layer in (self.condition, self.leave):
+        self.shift, self.gain = nn.Conv2d(WIDTH, pixels, 1), nn.Conv2d(WIDTH, pixels, 1)
+        for layer in (self.condition, self.shift, self.gain):
             nn.init.zeros_(layer.weight)
             nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
-    def forward(self, image: Tensor, drawn: Tensor, condition: Tensor) -> Tensor:
-        x = F.relu(self.enter(torch.cat([image, drawn], 1)) + self.condition(condition)[..., None, None])
-        return self.leave(x + F.relu(self.middle(x)))
+    def forward(self, image: Tensor, of: Index, drawn: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
+        """What to add to the drawing, and how much more of the pattern."""
+        x = (
+            self.enter(drawn)
+            .add_(spread(self.look(image), of))
+            .add_(self.condition(condition)[..., None, None])
+            .relu_()
+        )
+        x = x + self.middle(x).relu_()
+        return self.shift(x), self.gain(x)
 
 
 class FastNetwork(Network):
@@ -90,30 +99,57 @@ class FastNetwork(Network):
         # Half the image, as long as that leaves room for an object.
         self.side = -(-(size // 2 if size >= 128 else size) // BLOCK) * BLOCK
         self.bank = TileBank(text, self.side, one_hot)
-        self.gains = nn.Parameter(torch.tensor([*DETAIL.values()]).view(-1, 1, 1, 1).repeat(1, 3, 1, 1))
+        self.gains = nn.Parameter(torch.tensor([*DETAIL.values()])[:, None].repeat(1, 3))
         self.refiner = Refiner(conditions.shape[1])
 
-    def parameter_groups(self, learning_rate: float, weight_decay: float) -> list[dict[str, Any]]:
+    def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
+        (whole,) = super().parameter_groups(recipe)
+        # Adam gives a rare gradient a long step. This keeps a tile's step per view what it is at two views a batch.
+        pace = min(1, recipe.batch / (2 * len(self.text))) ** 0.5
         # Decay keeps the tiles out of tanh's flat ends, where they would stop learning.
         return [
-            {"params": list(self.bank.parameters()), "lr": learning_rate, "weight_decay": weight_decay},
-            {"params": [self.gains], "lr": learning_rate},
-            {"params": list(self.refiner.parameters()), "lr": learning_rate * _REFINER_RATE},
+            {"params": [self.bank.entries], "lr": whole["lr"] * pace, "weight_decay": whole["weight_decay"] / pace},
+            {"params": [self.gains], "lr": whole["lr"]},
+            {"params": list(self.refiner.parameters()), "lr": whole["lr"] * _REFINER_RATE},
         ]
 
     def forward(self, images: Tensor, slots: Tensor, of: Index = EACH) -> Tensor:
-        tiles = self.bank(upload(slots, images.device))
+        return self.draw(self.prepare(images), slots, of)[..., : images.shape[2], : images.shape[3]]
+
+    def prepare(self, images: Tensor) -> Sequence[Tensor]:
+        """In blocks: what the refiner sees, and the two details."""
+        x = F.pad(images, (0, -images.shape[3] % BLOCK, 0, -images.shape[2] % BLOCK), mode="replicate").contiguous()
+        details = [x - _local_mean(x, side) for side in DETAIL]
+        parts = [x.mul(2).sub_(1).add_(details[-1], alpha=4), *details]
+        return [_blocks(part.to(self.gains.dtype)) for part in parts]
+
+    def draw(self, prepared: Sequence[Tensor], slots: Tensor, of: Index = EACH) -> Tensor:
+        seen, fine, coarse = prepared
+        pattern = self.tiles(slots)
+        for axis, count in ((1, seen.shape[1]), (2, seen.shape[2])):
+            pattern = torch.cat([pattern] * -(-count * BLOCK // self.side), axis).narrow(axis, 0, count)
+        gains = self.gains.repeat(1, BLOCK**2)
+        drawn = pattern - spread((gains[0] * fine).addcmul_(gains[1], coarse), of)
+        condition = self.condition(slots).to(pattern.dtype)
+        changes = self.refiner(seen.permute(0, 3, 1, 2), of, drawn.clamp(-1, 1).permute(0, 3, 1, 2), condition)
+        shift, gain = (change.permute(0, 2, 3, 1) for change in changes)
+        return _pixels(_tanh(drawn.add(shift, alpha=2).addcmul_(gain, pattern)))
+
+    def tiles(self, slots: Tensor) -> Tensor:
+        tiles = self.bank(upload(slots, self.text.device))
         if self.training:  # The tile lies anywhere, so that it has to work wherever the photo's subject is.
             shifts = torch.randint(self.side, (len(slots), 2)).tolist()
             tiles = torch.stack([tile.roll(shift, (1, 2)) for tile, shift in zip(tiles, shifts)])
-        return self._draw(images, _blocks(tiles), slots, of)
+        return _blocks(tiles)
 
-    def frozen(self) -> Callable[..., Tensor]:
+    def frozen(self) -> Network:
         network: Any = super().frozen()
-        dtype = best_dtype(self.text.device)
+        dtype, tiles = best_dtype(self.text.device), network.tiles
         network.refiner.to(dtype, memory_format=torch.channels_last)
-        tile = cache(lambda slot: _blocks(network.bank(upload(torch.tensor([slot]), self.text.device))).to(dtype))
-        return lambda images, slots, of: network._draw(images, torch.cat([*map(tile, slots.tolist())]), slots, of)
+        network.gains.data = network.gains.data.to(dtype)
+        tile = cache(lambda slot: tiles(torch.tensor([slot])).to(dtype))
+        network.tiles = lambda slots: torch.cat([*map(tile, slots.tolist())])
+        return network
 
     def of_slot(self, slot: int) -> Network:
         return self._with_tile(self.text[[slot]], self.conditions[[slot]], self.bank.mixed(torch.tensor([slot])))
@@ -131,25 +167,21 @@ class FastNetwork(Network):
         network.load_state_dict(own | {"bank.entries": entry}, strict=False)
         return network.to(text.device)
 
-    def _draw(self, images: Tensor, tiles: Tensor, slots: Tensor, of: Index) -> Tensor:
-        height, width = images.shape[2:]
-        pattern = tiles.permute(0, 2, 3, 1)
-        for axis, side in ((1, height), (2, width)):
-            pattern = torch.cat([pattern] * -(-side // self.side), axis).narrow(axis, 0, -(-side // BLOCK))
-        pattern = pattern.permute(0, 3, 1, 2)
-        x = F.pad(images, (0, -width % BLOCK, 0, -height % BLOCK), mode="replicate").contiguous()
-        details = [x - _local_mean(x, side) for side in DETAIL]
-        damping = _blocks(torch.addcmul(self.gains[0] * details[0], self.gains[1], details[1]))
-        seen = _blocks(2 * x - 1 + 4 * details[-1])
-        drawn = pattern - damping.to(pattern.dtype)[of]
-        condition = self.condition(slots).to(pattern.dtype)
-        shift, gain = self.refiner(seen.to(pattern.dtype)[of], drawn.tanh(), condition).chunk(2, 1)
-        blocks = torch.addcmul(drawn.add(shift, alpha=2), gain, pattern).tanh()
-        return F.pixel_shuffle(blocks, BLOCK)[..., :height, :width].float()
-
 
 def _blocks(pixels: Tensor) -> Tensor:
-    return F.pixel_unshuffle(pixels, BLOCK).contiguous(memory_format=torch.channels_last)
+    """[N, 3, H, W] to [N, H/4, W/4, 48], in the order that makes the way back to interleaved pixels cheap."""
+    return pixels.unflatten(3, (-1, BLOCK)).unflatten(2, (-1, BLOCK)).permute(0, 2, 4, 3, 5, 1).flatten(3)
+
+
+def _pixels(blocks: Tensor) -> Tensor:
+    count, rows, columns, _ = blocks.shape
+    lines = blocks.unflatten(3, (BLOCK, -1)).transpose(2, 3)
+    return lines.reshape(count, rows * BLOCK, columns * BLOCK, 3).permute(0, 3, 1, 2)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """Overwrites `x`. On a CPU this takes half the time of tanh itself."""
+    return x.mul_(2).sigmoid_().mul(2).sub_(1)
 
 
 def _local_mean(x: Tensor, side: int) -> Tensor:

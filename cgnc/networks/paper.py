@@ -1,11 +1,9 @@
 """The network of Fang et al. (ECCV 2024): VL-Purifier, F-Encoder and CA-Decoder."""
 
-from collections.abc import Callable
-from copy import deepcopy
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from cgnc.devices import best_dtype
 from cgnc.folding import fold_batch_norm
@@ -13,6 +11,22 @@ from cgnc.networks.base import EACH, Index, Network
 
 CODE = 16
 WIDTH = 256
+_RUN = 448
+_MOST_PIXELS_WITH_SCORES_KEPT = 75**2
+"""The features of a 299 px image. Beyond it, training computes the scores again: they grow with the square."""
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of [N, L, C]. In fp32 that goes to MKL, which on AMD has a third of the speed of a 1x1 convolution."""
+    if rows.device.type != "cpu" or rows.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return F.linear(rows, weight, bias)
+    # A stride, which changes nothing over one row, keeps a single thread from choosing MKL after all.
+    return F.conv2d(rows[:, None].permute(0, 3, 1, 2), weight[..., None, None], bias, stride=(2, 1))[:, :, 0].mT
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return _product(input, self.weight, self.bias)
 
 
 class VLPurifier(nn.Module):
@@ -40,11 +54,8 @@ class FEncoder(nn.Module):
     def forward(self, images: Tensor, code: Tensor, of: Index) -> Tensor:
         # Under reflection padding a tiled code adds one constant per channel, so it needs no convolution.
         weight = self.stem.weight
-        x = (
-            F.conv2d(_reflect(images, 3), weight[:, :3])[of]
-            + F.linear(code, weight[:, 3:].sum((2, 3)))[..., None, None]
-        )
-        x = self.stem_norm(x).relu_()
+        x = F.conv2d(_reflect(images, 3), weight[:, :3])[of]
+        x = self.stem_norm(x.add_(F.linear(code, weight[:, 3:].sum((2, 3)))[..., None, None])).relu_()
         for block in self.down:
             tiled = code.to(x.dtype)[:, None, None].expand(-1, *x.shape[2:], -1)
             x = block(torch.cat([x.permute(0, 2, 3, 1), tiled], 3).permute(0, 3, 1, 2))
@@ -72,27 +83,44 @@ class Attention(nn.Module):
     def __init__(self, text_width: int) -> None:
         super().__init__()
         self.norm = nn.GroupNorm(32, WIDTH, eps=1e-6)
-        self.enter = nn.Linear(WIDTH, WIDTH)
+        self.enter = _Linear(WIDTH, WIDTH)
         self.self_norm = nn.LayerNorm(WIDTH)
-        self.query, self.key, self.value = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
-        self.self_out = nn.Linear(WIDTH, WIDTH)
+        self.query, self.key, self.value = (_Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+        self.self_out = _Linear(WIDTH, WIDTH)
         self.text_value = nn.Linear(text_width, WIDTH, bias=False)
         self.text_out = nn.Linear(WIDTH, WIDTH)
         self.mlp_norm = nn.LayerNorm(WIDTH)
-        self.mlp_in = nn.Linear(WIDTH, 8 * WIDTH)
-        self.mlp_out = nn.Linear(4 * WIDTH, WIDTH)
-        self.leave = nn.Linear(WIDTH, WIDTH)
+        self.mlp_in = _Linear(WIDTH, 8 * WIDTH)
+        self.mlp_out = _Linear(4 * WIDTH, WIDTH)
+        self.leave = _Linear(WIDTH, WIDTH)
         nn.init.zeros_(self.leave.weight)
         nn.init.zeros_(self.leave.bias)
 
     def forward(self, x: Tensor, text: Tensor) -> Tensor:
         pixels = self.enter(self.norm(x).permute(0, 2, 3, 1).flatten(1, 2))
-        h = self.self_norm(pixels)[:, None]
-        attended = F.scaled_dot_product_attention(self.query(h), self.key(h), self.value(h))[:, 0]
-        pixels = pixels + self.self_out(attended) + self.text_out(self.text_value(text))[:, None]
-        value, gate = self.mlp_in(self.mlp_norm(pixels)).chunk(2, -1)
-        pixels = pixels + self.mlp_out(value * F.gelu(gate))
-        return x + self.leave(pixels).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+        h = self.self_norm(pixels)
+        inputs = pixels, self.query(h), self.key(h), self.value(h), self.text_out(self.text_value(text))[:, None]
+        if x.device.type == "cpu":
+            change = torch.cat([self._in_runs(*one) for one in zip(*(tensor.split(1) for tensor in inputs))])
+        else:
+            change = self._change(*inputs)
+        return x + change.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+
+    def _in_runs(self, pixels: Tensor, query: Tensor, *shared: Tensor) -> Tensor:
+        """One image, a few hundred pixels at a time, so that the scores and the GEGLU stay in cache."""
+        runs = zip(pixels.split(_RUN, 1), query.split(_RUN, 1))
+        if torch.is_grad_enabled() and pixels.shape[1] > _MOST_PIXELS_WITH_SCORES_KEPT:
+            return torch.cat([checkpoint(self._change, *run, *shared, use_reentrant=False) for run in runs], 1)
+        return torch.cat([self._change(*run, *shared) for run in runs], 1)
+
+    def _change(self, pixels: Tensor, query: Tensor, key: Tensor, value: Tensor, from_text: Tensor) -> Tensor:
+        if pixels.device.type == "cpu":  # The CPU's fused kernel reaches a quarter of the speed of these two products.
+            attended = _product(_product(query / WIDTH**0.5, key[0]).softmax(-1), value[0].T)
+        else:
+            attended = F.scaled_dot_product_attention(query[:, None], key[:, None], value[:, None])[:, 0]
+        pixels = pixels + self.self_out(attended) + from_text
+        features, gate = self.mlp_in(self.mlp_norm(pixels)).chunk(2, -1)
+        return self.leave(pixels + self.mlp_out(features * F.gelu(gate)))
 
 
 class CADecoder(nn.Module):
@@ -145,8 +173,8 @@ class PaperNetwork(Network):
         height, width = images.shape[2:]
         return F.conv2d(raw[..., -height:, :width].float().tanh(), self.blur, padding=1, groups=3)
 
-    def frozen(self) -> Callable[..., Tensor]:
-        network = deepcopy(self).eval().requires_grad_(False)
+    def frozen(self) -> Network:
+        network = super().frozen()
         device = self.blur.device
         probe = torch.zeros(1, 3, 16, 16, device=device, requires_grad=True)
         fold_batch_norm(network, lambda: network(probe, torch.zeros(1, dtype=torch.long)))

@@ -51,7 +51,8 @@ def publish_table(url: str, schema: pa.Schema, chunks: Iterable[dict[str, Any]],
             if len(rows):
                 writer.write_table(rows, _IMAGE_ROWS_PER_GROUP if "image" in schema.names else None)
         writer.add_key_value_metadata({DIGEST: str(digest)})
-    return draft if storage.publish(url, draft, replace=False) else local_copy(url, draft)
+    ours = storage.publish(url, draft, replace=False)
+    return draft if ours and not storage.is_local(url) else local_copy(url, draft)
 
 
 def local_copy(url: str, draft: Path) -> Path:

@@ -116,6 +116,9 @@ class _Actor:
         if self.worker is None:
             import torch
 
+            # This thread's operators use every core, and each of the pool's threads uses one. torch fixes a
+            # thread's count when it is first read, to the one that any thread set last.
             torch.set_num_threads(self.cpus)
-            self.worker = self.start(ThreadPoolExecutor(self.cpus))
+            torch.get_num_threads()
+            self.worker = self.start(ThreadPoolExecutor(self.cpus, initializer=torch.set_num_threads, initargs=(1,)))
         return self.worker

@@ -3,6 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch import Tensor
+
+from cgnc import text
 from cgnc.errors import InputError, JobError
 from cgnc.generator import Description, Generator
 from cgnc.recipe import Budget, Recipe
@@ -70,7 +73,7 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
             shards = discover(data, Labelling(classes))
             fitting.exemplars(shards, description)
         check_shards(shards, size, config.seed)
-        start = Generator.create(description, config.seed).to_bytes()
+        embeddings = text.embed(description.prompts)
         with Connection(config.address) as connection:
             connection.start(url, [*roots(shards), *(path for model in surrogates for path in model.paths)])
             workers = resources.fit(resources.cluster_nodes(), config.workers, config.workers, share_gpus=False)
@@ -79,7 +82,8 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
                 tally.expect.remote("train", 1)
                 job = _Job(
                     url,
-                    start,
+                    description,
+                    embeddings,
                     recipe,
                     budget,
                     fitting.Fitter(shards, surrogates, size, config.seed, config.checkpoint_seconds, tally),
@@ -99,13 +103,15 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
 @dataclass(frozen=True)
 class _Job:
     out: str
-    start: bytes
+    description: Description
+    embeddings: Tensor
+    """So that no worker loads CLIP."""
     recipe: Recipe
     budget: Budget
     fitter: fitting.Fitter
 
     def __call__(self, rank: int, workers: int) -> None:
-        generator = Generator.from_bytes(self.start, "the untrained generator")
+        generator = Generator.create(self.description, self.fitter.seed, self.embeddings)
         checkpoint, metrics = (storage.join(self.out, name) for name in (CHECKPOINT, "metrics.jsonl"))
 
         def tell(progress: float, detail: str) -> None:

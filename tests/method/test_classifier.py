@@ -171,3 +171,14 @@ def test_defences_do_what_they_say():
     )
     with pytest.raises(InputError, match="no defence 'median4'"):
         defend("median4", images, [0, 0])
+
+
+def test_a_vision_transformer_sees_a_window_at_its_true_scale():
+    name = "deit_tiny_patch16_224.fb_in1k"
+    surrogate, windows = Classifier(name).tuned(low_precision=False), batch(2, 112) / 255
+    plain = timm.create_model(name, pretrained=True, dynamic_img_size=True).eval()
+    mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    whole = surrogate(windows)
+    assert surrogate.takes_crops
+    assert torch.allclose(surrogate(windows, 112), plain((windows - mean) / std), atol=1e-3)
+    assert torch.equal(surrogate(windows), whole)

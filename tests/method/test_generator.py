@@ -109,3 +109,19 @@ def test_the_batch_transform_never_aims_at_the_label():
     candidates = torch.cat([images[:1], FAST.perturb(images[:3], TARGETS)])
     clean, as_label, *others = (made[:, None].int() - candidates).abs().amax((2, 3, 4)).argmin(1).bincount(minlength=4)
     assert as_label == 0 and 4 <= clean <= 18 and min(others) >= 8
+
+
+@pytest.mark.parametrize("architecture", ["fast", "paper"])
+def test_generators_that_share_a_memo_make_what_each_makes_alone(architecture):
+    images, memo = batch(3, 30), {}
+    for seed, sources in enumerate([[2, 2, 0], [0, 1, 2]]):
+        generator = random_generator(32, architecture=architecture, seed=seed)
+        shared = generator.perturb(images, TARGETS, sources=sources, memo=memo)
+        assert (shared.int() - generator.perturb(images[sources], TARGETS)).abs().max() <= 1
+    assert len(memo) == 3
+
+
+def test_a_network_that_gives_nan_stays_within_the_bound():
+    broken, images = random_generator(32), batch(1, 32)
+    broken.network.gains.data.fill_(torch.nan)
+    assert (broken.perturb(images, 150).int() - images).abs().max() <= 16

@@ -1,7 +1,4 @@
 import io
-import json
-import math
-import zlib
 
 import numpy as np
 import pytest
@@ -11,28 +8,9 @@ import cgnc
 import pipeline
 from cgnc import text
 from cgnc.errors import InputError
-from tests.support import ROOT, batch, write
+from tests.support import ROOT, authors_checkpoint, batch, write
 
 GOLDEN = np.load(ROOT / "tests/data/golden.npz")
-
-
-def authors_checkpoint():
-    """The weights behind golden.npz: each tensor is drawn from a stream seeded by its key."""
-    state = {}
-    for key, shape in json.loads((ROOT / "tests/data/checkpoint_layout.json").read_text()).items():
-        random = np.random.RandomState(zlib.crc32(key.encode()))
-        if not shape:
-            values = 0
-        elif key.endswith("running_var"):
-            values = random.uniform(0.5, 1.5, shape)
-        elif len(shape) == 1:
-            values = random.standard_normal(shape) / 10 + key.endswith("weight")
-        else:
-            values = random.standard_normal(shape) / math.sqrt(math.prod(shape[1:]))
-        state[key] = torch.tensor(values, dtype=torch.float32 if shape else torch.long)
-    state["snlinear.weight_v"] = torch.ones(512) / math.sqrt(512)
-    state["snlinear.weight_u"] = torch.nn.functional.normalize(state["snlinear.weight_orig"].sum(1), dim=0)
-    return state
 
 
 def saved(value):

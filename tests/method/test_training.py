@@ -20,7 +20,7 @@ from cgnc.generator import Description, Generator
 from cgnc.losses import logit
 from cgnc.masks import patch_mask
 from cgnc.models import ModelSpec
-from cgnc.recipe import PRESETS, Budget
+from cgnc.recipe import PRESETS, Budget, Hardness
 from cgnc.training import Diverged, Training
 from tests.support import RESNET, batch, random_generator
 
@@ -69,7 +69,9 @@ def test_the_papers_views_are_the_crop_a_turn_and_a_jitter():
     photos = batch(8, 36) / 255
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        centre, turned, jittered = (view.images for view in views.draw(photos, 32, PRESETS["paper"].train, 0, False, 0))
+        centre, turned, jittered = (
+            view.images for view in views.draw(photos, 32, PRESETS["paper"].train, Hardness(), False, 0)
+        )
     assert torch.equal(centre, photos[..., 2:34, 2:34])
     turns = [
         [torch.equal(one.rot90(k, (1, 2)), other) for k in range(4)].index(True) for one, other in zip(centre, turned)
@@ -107,10 +109,32 @@ def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch):
 
 def test_minutes_fit_the_whole_schedule_into_the_time(surrogate, monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(training, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(training, "time", type("Clock", (), {"monotonic": lambda: next(clock), "perf_counter": float}))
     run = Training(fresh("fast"), [surrogate], replace(PRESETS["fast"].train, batch=2), Budget(seconds=10))
     rates = [run.optimiser.param_groups[0]["lr"] / run.recipe.learning_rate for _ in run.run(stream(2))]
     assert rates == pytest.approx([1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4, 0.2])
+
+
+@given(st.floats(0, 1), st.integers(1, 100_000))
+def test_the_curriculum_ends_as_hard_as_the_views_of_a_class_allow(progress, views_of_the_run):
+    recipe = PRESETS["fast"].train
+    now, end = (recipe.hardness_at(share, share * views_of_the_run) for share in (progress, 1))
+    assert 0 <= now.contrast <= now.distortion <= end.distortion + 1e-9
+    assert (end == Hardness()) == (views_of_the_run >= 1000)
+
+
+def test_a_view_moves_a_tile_as_far_among_many_classes_as_among_few():
+    def moved(classes):
+        network, recipe = random_generator(16, range(classes)).network, PRESETS["fast"].train
+        group = network.parameter_groups(recipe)[0]
+        weight, every = nn.Parameter(torch.zeros(())), classes // recipe.batch
+        optimiser = torch.optim.Adam([weight], group["lr"], recipe.betas)
+        for step in range(50 * every):
+            weight.grad = torch.tensor(float(step % every == 0))
+            optimiser.step()
+        return weight.item()
+
+    assert moved(320) == pytest.approx(moved(16), rel=0.15)
 
 
 def test_a_loss_that_is_not_finite_stops_before_any_checkpoint(surrogate):
