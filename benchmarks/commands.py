@@ -1,6 +1,7 @@
 """Make inputs, and run the command as a user would while watching its time and memory."""
 
 import io
+import os
 import random
 import subprocess
 import sys
@@ -22,6 +23,7 @@ class Cost(NamedTuple):
 
 def cgnc(*arguments, memory=False, **options):
     arguments += tuple(f"--{name.replace('_', '-')}={value}" for name, value in options.items())
+    os.sync()  # Or the command's first fsync waits for what came before it.
     start, peak = time.perf_counter(), 0
     process = psutil.Popen([sys.executable, "-m", "jobs", *map(str, arguments)], stdout=subprocess.DEVNULL)
     while memory and process.poll() is None:

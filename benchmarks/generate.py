@@ -26,10 +26,12 @@ def main():
             for number, made in enumerate(generators):
                 made.save(folder / name / f"{number}.safetensors")
             times = []
-            for shards in inputs:
+            # The small input twice: its time is taken off the large one's, so a slow start would flatter us.
+            for shards in (inputs[0], *inputs):
                 options = ["--generator", folder / name, "--victims", "none", "--targets-per-image", 8]
                 times.append(cgnc("generate", shards, "--out", folder / "out", *options).seconds)
                 shutil.rmtree(folder / "out")
+            times = min(times[:2]), times[2]
             added = (times[1] - times[0]) / (8 * (LARGE - SMALL))
             print(
                 f"{name}: {SMALL} photos in {times[0]:.1f} s, then {1e3 * added:.2f} ms a sample, {plain / added:.0f}x"

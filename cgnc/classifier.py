@@ -91,10 +91,6 @@ class Classifier:
             self._resized[size] = resized.requires_grad_(False)
         return self._resized[size]
 
-    def require_gradients(self) -> None:
-        if self.network is None:
-            raise InputError(f"{self.name} returns only labels, so it can be a victim but not a surrogate.")
-
     def __call__(self, images: Tensor, size: int | None = None) -> Tensor:
         """Logits over the job's classes for floats in [0, 1], resized to `size` or else to the model's own."""
         logits = self._logits(images, size)

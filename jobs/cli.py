@@ -84,14 +84,14 @@ def stats(
     options: Annotated[configs.StatsConfig | None, FLAGS] = None,
 ) -> None:
     """Success rates of one or more datasets, with 95% intervals."""
-    from pipeline.analysis.formats import RATES, render
+    from pipeline.analysis.formats import RATES, render, undefended
 
     table = pipeline.stats(datasets, **_given(options, config))
     print(render(table, format, RATES))
     if not len(table):
         print("No rows: no victim has been scored (see evaluate), or the filters leave none.", file=sys.stderr)
     elif format == "table" and "success" in table.column_names:
-        rows = [row for row in table.to_pylist() if not row["is_surrogate"] and row.get("defence", "none") == "none"]
+        rows = [row for row in undefended(table.to_pylist()) if not row["is_surrogate"]]
         if rows and len(datasets) == 1:
             mean = sum(row["success"] * row["samples"] for row in rows) / sum(row["samples"] for row in rows)
             print(f"\nMean black-box targeted success, undefended: {mean:.1%}", end="")
@@ -201,7 +201,7 @@ def _show(result: dict[str, Any], indent: str = "") -> None:
 
 
 def _show_run(result: dict[str, Any]) -> None:
-    from pipeline.analysis.formats import RATES, render
+    from pipeline.analysis.formats import RATES, render, undefended
 
     if "report" not in result:  # A dry run.
         _show(result)
@@ -209,8 +209,8 @@ def _show_run(result: dict[str, Any]) -> None:
     dataset = result["generate"]["dataset"]
     if len(table := pipeline.stats(dataset, by="victim,kind")):
         print(render(table, "table", RATES), end="\n\n")
-    for row in pipeline.stats(dataset, by="none").to_pylist():
-        if not row["is_surrogate"] and row.get("defence", "none") == "none":
+    for row in undefended(pipeline.stats(dataset, by="none").to_pylist()):
+        if not row["is_surrogate"]:
             print("Mean black-box targeted success: {success:.1%} ({low:.1%} to {high:.1%})".format(**row))
     _show({"Dataset": dataset, "Report": result["report"]})
 

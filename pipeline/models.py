@@ -1,8 +1,10 @@
 """From the names that users give classifiers to specs that any worker can load."""
 
 import os
+import re
 import tempfile
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +60,9 @@ def check_surrogates(names: list[str], classes: Classes | None = None) -> list[C
     """Without `classes`, the first surrogate's are the job's."""
     checked: list[CheckedModel] = []
     for name in names:
-        model, classifier = _check(name, checked[0].classes if checked else classes, "bf16")
-        classifier.require_gradients()
+        model = _check(name, checked[0].classes if checked else classes, "bf16")
+        if model.record.hash is None:
+            raise InputError(f"{model.record.name} returns only labels, so it can be a victim but not a surrogate.")
         checked.append(model)
     return checked
 
@@ -67,7 +70,7 @@ def check_surrogates(names: list[str], classes: Classes | None = None) -> list[C
 def check_victims(names: list[str], classes: Classes, targets: tuple[int, ...], precision: str) -> list[CheckedModel]:
     checked: dict[str, CheckedModel] = {}
     for name in [] if names == ["none"] else names:
-        model, _ = _check(name, classes, precision)
+        model = _check(name, classes, precision)
         model.require_targets(targets)
         if checked.setdefault(model.record.name, model).record != model.record:
             raise InputError(
@@ -76,7 +79,13 @@ def check_victims(names: list[str], classes: Classes, targets: tuple[int, ...], 
     return list(checked.values())
 
 
-def _check(name: str, classes: Classes | None, precision: str) -> tuple[CheckedModel, Classifier]:
+def _check(name: str, classes: Classes | None, precision: str) -> CheckedModel:
+    # Chained stages name the same models again. Users' own files may have changed since, but timm's have not.
+    is_timm = re.fullmatch(r"\w+(\.\w+)?", name) and not name.lower().endswith(".toml")
+    return (_inspect_once if is_timm else _inspect)(name, classes, precision)
+
+
+def _inspect(name: str, classes: Classes | None, precision: str) -> CheckedModel:
     spec = resolve(name)
     classifier = _load(spec, classes)
     model = classifier.model
@@ -84,7 +93,10 @@ def _check(name: str, classes: Classes | None, precision: str) -> tuple[CheckedM
         **{"name": storage.redacted(model.name), "hash": classifier.hash, "precision": precision, "size": model.size},
         **{"mean": model.mean, "std": model.std, "interpolation": model.interpolation, "class_map": spec.class_map},
     )
-    return CheckedModel(spec, classifier.classes, record, frozenset(classifier.mapping.tolist())), classifier
+    return CheckedModel(spec, classifier.classes, record, frozenset(classifier.mapping.tolist()))
+
+
+_inspect_once = lru_cache(32)(_inspect)
 
 
 def resolve(name: str) -> ModelSpec:

@@ -195,6 +195,8 @@ class ReproduceConfig(ClusterOptions, LabelOptions):
     """The photos to score on."""
     budget: Annotated[float, Field(gt=0, le=1)] = 1
     """Share of the paper's training that each generator gets."""
+    minutes: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """In place of a share: the time that each method trains, for all its generators. Fine-tuning adds half."""
     iteration_share: Annotated[float, Field(gt=0, le=1)] | None = None
     """Share of their steps that the per-image attacks take. Default: the budget."""
     methods: Names | None = None
@@ -213,6 +215,12 @@ class ReproduceConfig(ClusterOptions, LabelOptions):
     """Score only the first so many photos."""
     seed: Seed = 0
     """The seed of every job."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.minutes and self.budget < 1:
+            raise ValueError("give budget or minutes, not both")
+        return self
 
 
 class ModelFile(Options):

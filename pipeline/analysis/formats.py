@@ -63,3 +63,7 @@ def cell(value: Any, percent: bool = False) -> str:
     if isinstance(value, float):
         return f"{100 * value:.1f}" if percent else f"{value:.6g}" if abs(value) < 1e6 else f"{value:.0f}"
     return str(value)
+
+
+def undefended(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row for row in rows if row.get("defence", "none") == "none"]

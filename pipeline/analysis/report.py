@@ -12,7 +12,7 @@ from cgnc.errors import InputError
 from pipeline import storage
 from pipeline.analysis import gallery
 from pipeline.analysis.charts import training_curves
-from pipeline.analysis.formats import cell
+from pipeline.analysis.formats import cell, undefended
 from pipeline.analysis.sql import sql
 from pipeline.analysis.stats import stats
 from pipeline.dataset.layout import Dataset
@@ -40,7 +40,7 @@ def report(dataset: storage.Location, out: storage.Location | None = None) -> st
     kinds = {generator.kind for generator in plan.generators}
     paired = []
     with suppress(InputError):  # The two kinds may share no target.
-        paired = _undefended(rows(by="victim", compare="kind")) if {"base", "mft"} <= kinds else []
+        paired = undefended(rows(by="victim", compare="kind")) if {"base", "mft"} <= kinds else []
     examples = gallery.examples(opened)
     totals = "count(*) AS samples, max(linf) AS linf, avg(psnr) FILTER (isfinite(psnr)) AS psnr"
     counts = "(SELECT count(*) FROM sources) AS sources, (SELECT count(*) FROM skipped) AS skipped"
@@ -49,9 +49,9 @@ def report(dataset: storage.Location, out: storage.Location | None = None) -> st
         name=lambda index: "unknown" if index is None else "another class" if index < 0 else plan.class_names[index],
         totals=sql(opened.url, f"SELECT {totals}, {counts} FROM samples").to_pylist()[0],
         surrogates=sorted({name for generator in plan.generators for name in generator.surrogates}),
-        overall={row["is_surrogate"]: row for row in _undefended(rows(by="none"))},
-        by_victim=sorted(_undefended(by_victim), key=lambda row: row["is_surrogate"]),
-        heat=_grid(_undefended(rows(by="victim,target")), "target"),
+        overall={row["is_surrogate"]: row for row in undefended(rows(by="none"))},
+        by_victim=sorted(undefended(by_victim), key=lambda row: row["is_surrogate"]),
+        heat=_grid(undefended(rows(by="victim,target")), "target"),
         defences=_grid(by_victim, "defence") if len({row["defence"] for row in by_victim}) > 1 else None,
         paired=sorted(
             (row for row in paired if (row["first"], row["second"]) == ("base", "mft")),
@@ -65,10 +65,6 @@ def report(dataset: storage.Location, out: storage.Location | None = None) -> st
     )
     storage.publish(url, page.encode())
     return storage.redacted(url)
-
-
-def _undefended(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [row for row in rows if row.get("defence", "none") == "none"]
 
 
 def _grid(rows: list[dict[str, Any]], key: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`reproduce`: run a table's methods through the ordinary stages, and set our figures beside the published ones."""
 
 import tempfile
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from cgnc.classes import imagenet
+from cgnc.defences import NONE
 from cgnc.errors import InputError
 from pipeline import escaping, storage
 from pipeline.analysis.stats import stats
 from pipeline.cluster import Connection
-from pipeline.dataset.layout import short_hash
+from pipeline.dataset.files import SECONDS
+from pipeline.dataset.layout import Dataset, footer, short_hash
 from pipeline.generators import find_generators, read_generator
 from pipeline.models import check_surrogates, check_victims
 from pipeline.progress import say
@@ -26,10 +28,12 @@ from pipeline.sources.stream import photos_of_classes
 from pipeline.stages.evaluate import evaluate
 from pipeline.stages.finetune import finetune
 from pipeline.stages.generate import generate
-from pipeline.stages.train import train
+from pipeline.stages.train import train_each
 from schemas.configs import ReproduceConfig
 
 _PAPERS_PHOTOS = 1000
+_FINETUNE_TIME = 0.5
+"""Of --minutes, as the paper's 5 epochs are of its 10."""
 _MOST_TARGETS_PER_IMAGE = 8
 
 
@@ -58,7 +62,10 @@ def reproduce(table: str, out: storage.Location, **options: Any) -> Reproduction
         costs = [
             {"method": row.name, "targets": name, "generators": len(row.groups(targets)) + row.finetune * len(targets)}
             | {
-                "training_views": row.views(config.budget, targets),
+                "training_views": None if config.minutes else row.views(config.budget, targets),
+                "training_minutes": config.minutes
+                and row.preset
+                and config.minutes * (1 + row.finetune * _FINETUNE_TIME),
                 "iterations": row.iterations(config.iteration_share or config.budget),
             }
             for row, name, targets in jobs
@@ -77,21 +84,25 @@ def reproduce(table: str, out: storage.Location, **options: Any) -> Reproduction
     rows = []
     with tempfile.TemporaryDirectory() as scratch, Connection(config.address):
         victims = _victims(columns, config, Path(scratch), notes)
+        models = [model for model, _ in victims.values()]
+        gaps = {(row.name, name): _lacks_photos(row, targets, config) for row, name, targets in jobs}
+        trainings = {
+            out: options
+            for row, name, targets in jobs
+            if not gaps[row.name, name]
+            for out, options in _trainings(row, targets, surrogates, config, url).items()
+        }
+        train_each(config.data, trainings, url, config.address)
         for row, name, targets in jobs:
             found: dict[tuple[str, str], dict[str, Any]] = {}
             cost: dict[str, float | None] = {"training_seconds": None, "seconds_per_sample": None}
-            if gap := _lacks_photos(row, targets, config):
+            if gap := gaps[row.name, name]:
                 notes.append(f"Gap: {row.name}. {gap}")
             else:
                 say(f"reproduce: {row.name}, {len(targets)} targets")
-                dataset, cost = _make(row, targets, surrogates, config, url)
-                if victims:
-                    evaluate(
-                        dataset,
-                        victims=[model for model, _ in victims.values()],
-                        defences=spec.defences,
-                        address=config.address,
-                    )
+                dataset, cost = _make(row, targets, surrogates, models, config, url)
+                if models and spec.defences != [NONE]:
+                    evaluate(dataset, victims=models, defences=spec.defences, address=config.address)
                 found = {
                     (one["victim"], one["defence"]): one for one in stats(dataset, by="victim,defence").to_pylist()
                 }
@@ -114,6 +125,7 @@ def _departures(spec: Table, config: ReproduceConfig) -> list[str]:
         f"Published figures: {spec.source}.": spec.source,
         f"{spec.note}": spec.note,
         f"Not at the paper's scale: each generator has {100 * config.budget:g}% of its training.": config.budget < 1,
+        f"Not at the paper's scale: each method trains for {config.minutes} minutes.": config.minutes,
         f"Per-image attacks take {100 * share:g}% of their steps.": share < 1 and any(row.method for row in spec.rows),
         f"Another surrogate than the paper's {spec.surrogate}.": config.surrogates not in (None, [spec.surrogate]),
         "Other victims than the paper's.": config.victims,
@@ -153,42 +165,45 @@ def _lacks_photos(row: Row, targets: tuple[int, ...], config: ReproduceConfig) -
     return None
 
 
-def _make(
+def _folder(out: str, kind: str, name: str, surrogates: list[str], targets: Sequence[int]) -> str:
+    return storage.join(out, kind, f"{escaping.file_name(name)}-{short_hash(surrogates, sorted(targets), digits=8)}")
+
+
+def _trainings(
     row: Row, targets: tuple[int, ...], surrogates: list[str], config: ReproduceConfig, out: str
+) -> dict[str, dict[str, Any]]:
+    """The options of each generator that the row needs, by its folder."""
+    groups = row.groups(targets)
+    return {
+        _folder(out, "train", str(row.preset), surrogates, group): {
+            **{
+                "preset": row.preset,
+                "targets": group,
+                "surrogates": surrogates,
+                "size": config.size,
+                "seed": config.seed,
+            },
+            **({"minutes": config.minutes / len(groups)} if config.minutes else {"steps": row.steps(config.budget)}),
+        }
+        for group in groups
+    }
+
+
+def _make(
+    row: Row, targets: tuple[int, ...], surrogates: list[str], victims: list[str], config: ReproduceConfig, out: str
 ) -> tuple[str, dict[str, float | None]]:
-    """The row's dataset, and what it cost."""
+    """From the row's trained generators, its dataset and what that cost."""
     shared: dict[str, Any] = {"seed": config.seed, "address": config.address}
-
-    def folder(kind: str, name: str, own_targets: Any) -> str:
-        return storage.join(
-            out, kind, f"{escaping.file_name(name)}-{short_hash(surrogates, sorted(own_targets), digits=8)}"
-        )
-
-    trained = []
-    for group in row.groups(targets):
-        trained.append(folder("train", str(row.preset), group))
-        train(
-            config.data,
-            trained[-1],
-            preset=row.preset,
-            targets=group,
-            surrogates=surrogates,
-            steps=row.steps(config.budget),
-            size=config.size,
-            **shared,
-        )
-    used = trained
+    used = trained = list(_trainings(row, targets, surrogates, config, out))
     if row.finetune:
-        used = [folder("finetune", row.name, targets)]
-        finetune(
-            config.data,
-            used[0],
-            generator=trained[0],
-            surrogates=surrogates,
-            steps=row.steps(config.budget, True),
-            mask_ratio=row.mask_ratio,
-            **shared,
+        used = [_folder(out, "finetune", row.name, surrogates, targets)]
+        budget = (
+            {"minutes": config.minutes * _FINETUNE_TIME}
+            if config.minutes
+            else {"steps": row.steps(config.budget, True)}
         )
+        options = {"generator": trained[0], "surrogates": surrogates, "mask_ratio": row.mask_ratio}
+        finetune(config.data, used[0], **options | budget | shared)
     iterations = row.iterations(config.iteration_share or config.budget)
     attack = (
         {"method": row.method, "surrogates": surrogates, "targets": targets, "iterations": iterations}
@@ -196,18 +211,12 @@ def _make(
         else {"generator": used}
     )
     sampling = config.model_dump(include={"size", "limit", "labels", "label_base"})
-    dataset, started = folder("datasets", row.name, targets), time.monotonic()
-    made = generate(
-        config.eval_data,
-        dataset,
-        victims="none",
-        targets_per_image=_MOST_TARGETS_PER_IMAGE,
-        **attack,
-        **sampling,
-        **shared,
+    sampling |= {"victims": victims or "none", "targets_per_image": _MOST_TARGETS_PER_IMAGE}
+    dataset = _folder(out, "datasets", row.name, surrogates, targets)
+    made, opened = generate(config.eval_data, dataset, **attack, **sampling, **shared), Dataset(dataset)
+    seconds = sum(
+        float(footer(opened.file("samples", unit)).metadata[SECONDS.encode()]) for unit in opened.names("samples")
     )
-    # Kept from the first run that finishes the dataset, since a rerun has nothing to time. It includes start-up.
-    seconds = storage.claim(storage.join(dataset, ".cgnc/seconds.json"), time.monotonic() - started)
     training = sum(
         read_generator(file).description.history[-1]["seconds"] or 0 for file in find_generators({*trained, *used})
     )

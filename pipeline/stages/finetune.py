@@ -1,5 +1,6 @@
 """`finetune`: one generator per class by masked fine-tuning, with many classes to each Ray Train worker."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,13 +23,12 @@ from pipeline.sources.discover import Data, discover, roots
 from pipeline.sources.stream import check_shards
 from pipeline.stages import fitting
 from pipeline.stages.fanout import describe
-from pipeline.stages.launch import launch
+from pipeline.stages.launch import MOST_FRUITLESS_STARTS, launch, until_done
 from schemas.configs import FinetuneConfig
 
 AUTO_RATIOS = (0.0, 0.2, 0.4)
 DEFAULT_VALIDATION_MODEL = "resnet18.tv_in1k"
 _CHECKPOINTS = ".cgnc/checkpoints"
-_MOST_FRUITLESS_STARTS = 3
 
 
 def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
@@ -219,26 +219,29 @@ class _Job:
 
 
 def _until_done(job: _Job, parallel: int | None, names: tuple[str, ...]) -> None:
-    """After a lost worker or node, the rest is packed onto what is left, for as long as that gets anywhere."""
+    """After a lost worker or node, the rest is packed onto what is left."""
     import ray
 
-    def checkpoints() -> list[Any]:
-        folder = storage.join(job.out, _CHECKPOINTS)
-        return [storage.info(storage.join(folder, name)) for name in storage.names(folder)]
+    tally, folder = job.fitter.tally, storage.join(job.out, _CHECKPOINTS)
 
-    left, failures, tally, fruitless = job.targets, {}, job.fitter.tally, 0
-    while left:
-        before = left, checkpoints()
-        workers = resources.fit(resources.cluster_nodes(), parallel, len(left))
-        gave_up = launch(replace(job, targets=left), workers, False, tally)
+    def left() -> tuple[int, ...]:
         failures = ray.get(tally.read_failures.remote())
-        left = tuple(target for target in _missing(job.out, left) if str(target) not in failures)
-        fruitless = fruitless + 1 if (left, checkpoints()) == before else 0
-        if fruitless == _MOST_FRUITLESS_STARTS:
-            failures |= dict.fromkeys(map(str, left), f"its worker kept dying: {gave_up}")
-            break
+        return tuple(target for target in _missing(job.out, job.targets) if str(target) not in failures)
+
+    def start() -> str | None:
+        workers = resources.fit(resources.cluster_nodes(), parallel, len(targets := left()))
+        return launch(replace(job, targets=targets), workers, False, tally)
+
+    def progress() -> list[Any]:
+        targets = left()
+        return (
+            [targets, *(storage.info(storage.join(folder, name)) for name in storage.names(folder))] if targets else []
+        )
+
+    gave_up = until_done(start, progress, MOST_FRUITLESS_STARTS)
+    failures = defaultdict(lambda: f"its worker kept dying: {gave_up}", ray.get(tally.read_failures.remote()))
     if failed := _missing(job.out, job.targets):
-        lines = "".join(f"\n  {target} ({names[target]}): {failures.get(str(target))}" for target in failed[:20])
+        lines = "".join(f"\n  {target} ({names[target]}): {failures[str(target)]}" for target in failed[:20])
         raise JobError(
             f"{len(failed)} of {len(job.targets)} classes failed. The same command does only those again.{lines}"
         )

@@ -13,6 +13,7 @@ from pipeline import cluster
 from pipeline.resources import Workers
 from pipeline.stages.fanout import describe
 
+MOST_FRUITLESS_STARTS = 3
 _RESTARTS = 3
 _WHOLE_JOB = "job"
 
@@ -69,6 +70,20 @@ def launch(work: Callable[[int, int], None], workers: Workers, together: bool, t
     if failure := ray.get(tally.read_failures.remote()).get(_WHOLE_JOB):
         raise JobError(failure)
     return gave_up
+
+
+def until_done(start: Callable[[], str | None], progress: Callable[[], Any], patience: int) -> str | None:
+    """Call `start` until `progress` is empty. If `patience` calls in a row leave it the same, return why Ray gave up.
+
+    Ray restarts workers a few times. On preemptible nodes that runs out, so we go on while the work gets anywhere.
+    """
+    fruitless, before = 0, progress()
+    while before:
+        gave_up, now = start(), progress()
+        fruitless, before = fruitless + 1 if now == before else 0, now
+        if fruitless == patience:
+            return gave_up or "no worker made progress"
+    return None
 
 
 class _Sealed:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -56,6 +57,11 @@ class Sampler:
             for target in generator.targets:
                 self.by_target[target].append(generator)
         self._gpu = threading.Lock()
+        self._loading_seconds = 0.0
+
+    def clock(self) -> float:
+        """Seconds, less those spent loading generators."""
+        return time.monotonic() - self._loading_seconds
 
     def chunks(self, unit: Unit, sources: Path) -> Iterator[dict[str, Any]]:
         """Columns of `samples`. The pool works on the next chunk while the caller writes one."""
@@ -88,7 +94,9 @@ class Sampler:
         batches = []
         for name, numbers in by_generator.items():
             if name not in self.loaded:
+                began = time.monotonic()
                 self.loaded[name] = self.loaders[name]()
+                self._loading_seconds += time.monotonic() - began
             size = self.loaded[name].batch
             batches += [numbers[start : start + size] for start in range(0, len(numbers), size)]
         clean = images.permute(0, 2, 3, 1).numpy()

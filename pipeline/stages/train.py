@@ -1,6 +1,7 @@
 """`train`: one generator for many targets, on Ray Train."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,14 +14,14 @@ from cgnc.text import authors_prompt
 from pipeline import resources, storage
 from pipeline.cluster import Connection
 from pipeline.generators import PARENT, read_generator
-from pipeline.models import DEFAULT_SURROGATE, check_surrogates, default_size, default_targets
+from pipeline.models import DEFAULT_SURROGATE, CheckedModel, check_surrogates, default_size, default_targets
 from pipeline.progress import tracked
 from pipeline.settings import check_folder, claim_folder, configure
-from pipeline.sources.discover import Data, discover, roots
+from pipeline.sources.discover import Data, Shard, discover, roots
 from pipeline.sources.labels import Labelling
 from pipeline.sources.stream import check_shards
 from pipeline.stages import fitting
-from pipeline.stages.launch import launch
+from pipeline.stages.launch import MOST_FRUITLESS_STARTS, launch, until_done
 from schemas.configs import TrainConfig
 
 CHECKPOINT = ".cgnc/checkpoint.safetensors"
@@ -29,7 +30,78 @@ CHECKPOINT = ".cgnc/checkpoint.safetensors"
 def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
     """Write `out`/generator.safetensors and its curve, metrics.jsonl. A rerun goes on from the last checkpoint."""
     config = configure(TrainConfig, options)
-    url = storage.absolute(out)
+    job = _plan(data, storage.absolute(out), config)
+    if config.dry_run:
+        own = job.description
+        return {
+            **{"targets": own.names[:20], "surrogates": list(own.surrogates), "size": own.size},
+            **{
+                "shards": len(job.shards),
+                "budget": str(job.budget),
+                "batch": job.recipe.batch,
+                "workers": config.workers,
+            },
+        }
+    _run([job], job.out, config.address)
+    done = read_generator(job.result).description
+    fitting.warn_if_stuck(done)
+    last = done.history[-1]
+    return {
+        "generator": storage.redacted(job.result),
+        "steps": last["step"],
+        "views": last["views"],
+        "held-out success": last["held_out"],
+    }
+
+
+def train_each(data: Data, options_by_out: dict[str, dict[str, Any]], status: str, address: str | None) -> None:
+    """As `train` with one worker for each `out`, side by side on one trainer. The heartbeat goes to `status`."""
+    _run([_plan(data, out, configure(TrainConfig, own)) for out, own in options_by_out.items()], status, address)
+
+
+@dataclass(frozen=True)
+class _Job:
+    out: str
+    config: TrainConfig
+    description: Description
+    recipe: Recipe
+    budget: Budget
+    shards: list[Shard]
+    surrogates: list[CheckedModel]
+    embeddings: Tensor | None = None
+    """So that no worker loads CLIP."""
+
+    @property
+    def result(self) -> str:
+        return storage.join(self.out, PARENT)
+
+    @property
+    def checkpoint(self) -> str:
+        return storage.join(self.out, CHECKPOINT)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.description.to_json() | {"data": fitting.data_settings(self.shards)}
+
+    def checked(self) -> "_Job":
+        """After the checks that read data, which a dry run and a finished job skip."""
+        if self.recipe.loss == "distribution":
+            fitting.exemplars(self.shards, self.description)
+        check_shards(self.shards, self.description.size, self.config.seed)
+        return replace(self, embeddings=text.embed(self.description.prompts))
+
+    def fit(self, tally: Any, rank: int, workers: int) -> None:
+        seed, seconds = self.config.seed, self.config.checkpoint_seconds
+        generator = Generator.create(self.description, seed, self.embeddings)
+        fitter = fitting.Fitter(self.shards, self.surrogates, self.description.size, seed, seconds, tally)
+        tell, metrics = partial(tally.update.remote, self.out), storage.join(self.out, "metrics.jsonl")
+        fitter.fit(generator, self.recipe, self.budget, self.checkpoint, tell, metrics, rank, workers)
+        if rank == 0:
+            # A dataset may already be made of another job's result, so that is never replaced.
+            storage.publish(self.result, generator.to_bytes(), replace=False)
+
+
+def _plan(data: Data, out: str, config: TrainConfig) -> _Job:
     preset = fitting.preset_named(config.preset)
     recipe = fitting.changed(preset.train, config.recipe)
     if config.workers > recipe.batch:
@@ -59,78 +131,58 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
         surrogates=fitting.surrogate_hashes(surrogates),
         recipe={"preset": config.preset, "seed": config.seed, **asdict(budget), **asdict(recipe)},
     )
-    settings = description.to_json() | {"data": fitting.data_settings(shards)}
-    check_folder(url, settings)
-    path = storage.join(url, PARENT)
-    if config.dry_run:
-        about = {"targets": description.names[:20], "surrogates": list(description.surrogates), "size": size}
-        return about | {"shards": len(shards), "budget": str(budget), "batch": recipe.batch, "workers": config.workers}
-
-    if storage.exists(path):
-        claim_folder(url, settings, empty=True)
-    else:
-        if recipe.loss == "distribution":
-            shards = discover(data, Labelling(classes))
-            fitting.exemplars(shards, description)
-        check_shards(shards, size, config.seed)
-        embeddings = text.embed(description.prompts)
-        with Connection(config.address) as connection:
-            connection.start(url, [*roots(shards), *(path for model in surrogates for path in model.paths)])
-            workers = resources.fit(resources.cluster_nodes(), config.workers, config.workers, share_gpus=False)
-            claim_folder(url, settings)
-            with tracked("train", url, "steps", 1) as tally:
-                tally.expect.remote("train", 1)
-                job = _Job(
-                    url,
-                    description,
-                    embeddings,
-                    recipe,
-                    budget,
-                    fitting.Fitter(shards, surrogates, size, config.seed, config.checkpoint_seconds, tally),
-                )
-                _until_done(job, workers, tally)
-    done = read_generator(path).description
-    fitting.warn_if_stuck(done)
-    last = done.history[-1]
-    return {
-        "generator": storage.redacted(path),
-        "steps": last["step"],
-        "views": last["views"],
-        "held-out success": last["held_out"],
-    }
+    if recipe.loss == "distribution":
+        shards = discover(data, Labelling(classes))
+    job = _Job(out, config, description, recipe, budget, shards, surrogates)
+    check_folder(out, job.settings)
+    return job
 
 
-@dataclass(frozen=True)
-class _Job:
-    out: str
-    description: Description
-    embeddings: Tensor
-    """So that no worker loads CLIP."""
-    recipe: Recipe
-    budget: Budget
-    fitter: fitting.Fitter
+def _run(jobs: list[_Job], status: str, address: str | None) -> None:
+    """One job gets its own number of workers. Several get one each, on as many as suit the cluster."""
+    finished = {job.out for job in jobs if storage.exists(job.result)}
+    for job in jobs:
+        if job.out in finished:
+            claim_folder(job.out, job.settings, empty=True)
+    if not (jobs := [job.checked() for job in jobs if job.out not in finished]):
+        return
+    together = len(jobs) == 1
 
-    def __call__(self, rank: int, workers: int) -> None:
-        generator = Generator.create(self.description, self.fitter.seed, self.embeddings)
-        checkpoint, metrics = (storage.join(self.out, name) for name in (CHECKPOINT, "metrics.jsonl"))
+    def left() -> list[_Job]:
+        return [job for job in jobs if not storage.exists(job.result)]
 
-        def tell(progress: float, detail: str) -> None:
-            self.fitter.tally.update.remote("train", progress, detail)
+    def fitted() -> resources.Workers:
+        count = jobs[0].config.workers if together else None
+        return resources.fit(resources.cluster_nodes(), count, count or len(left()), share_gpus=False)
 
-        self.fitter.fit(generator, self.recipe, self.budget, checkpoint, tell, metrics, rank, workers)
-        if rank == 0:
-            # A dataset may already be made of another job's result, so that is never replaced.
-            storage.publish(storage.join(self.out, PARENT), generator.to_bytes(), replace=False)
-
-
-def _until_done(job: _Job, workers: resources.Workers, tally: Any) -> None:
-    """Ray restarts workers a few times. On preemptible nodes that runs out, so we go on while checkpoints advance."""
-    checkpoint = storage.join(job.out, CHECKPOINT)
-    while not storage.exists(storage.join(job.out, PARENT)):
-        before = storage.info(checkpoint)
-        gave_up = launch(job, workers, True, tally)
-        if storage.info(checkpoint) == before and not storage.exists(storage.join(job.out, PARENT)):
-            raise JobError(
-                f"Training stopped: {gave_up}\nRun the same command again to go on from the last checkpoint."
+    with Connection(address) as connection:
+        paths = {path for job in jobs for model in job.surrogates for path in model.paths}
+        connection.start(status, [*roots(jobs[0].shards), *paths])
+        workers = fitted()
+        for job in jobs:
+            claim_folder(job.out, job.settings)
+        with tracked("train", status, "steps", 1) as tally:
+            tally.expect.remote("train", len(jobs))
+            gave_up = until_done(
+                lambda: launch(
+                    partial(_work, left(), together, tally), workers if together else fitted(), together, tally
+                ),
+                lambda: [(job.out, storage.info(job.checkpoint)) for job in left()],
+                # Ray has itself restarted a process group before it gives up.
+                patience=1 if together else MOST_FRUITLESS_STARTS,
             )
-    storage.remove(checkpoint)
+            if gave_up:
+                raise JobError(
+                    f"Training stopped: {gave_up}\nRun the same command again to go on from the last checkpoint."
+                )
+
+    for job in jobs:
+        storage.remove(job.checkpoint)
+
+
+def _work(jobs: list[_Job], together: bool, tally: Any, rank: int, workers: int) -> None:
+    if together:
+        jobs[0].fit(tally, rank, workers)
+    else:
+        for job in jobs[rank::workers]:
+            job.fit(tally, 0, 1)

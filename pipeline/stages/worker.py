@@ -61,7 +61,7 @@ class Worker:
 
             def publish(table: str, chunks: Any) -> Path:
                 url = self.dataset.file(table, unit.name)
-                return files.publish_table(url, self.dataset.schema(table), chunks, scratch / table)
+                return files.publish_table(url, self.dataset.schema(table), chunks, scratch / table, self.sampler.clock)
 
             if unit.images:
                 skipped: dict[str, list[str]] = defaultdict(list)

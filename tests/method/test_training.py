@@ -111,7 +111,7 @@ def test_minutes_fit_the_whole_schedule_into_the_time(surrogate, monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(training, "time", type("Clock", (), {"monotonic": lambda: next(clock), "perf_counter": float}))
     run = Training(fresh("fast"), [surrogate], replace(PRESETS["fast"].train, batch=2), Budget(seconds=10))
-    rates = [run.optimiser.param_groups[0]["lr"] / run.recipe.learning_rate for _ in run.run(stream(2))]
+    rates = [run.optimiser.param_groups[1]["lr"] / run.recipe.learning_rate for _ in run.run(stream(2))]
     assert rates == pytest.approx([1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4, 0.2])
 
 

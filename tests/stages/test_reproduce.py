@@ -3,7 +3,7 @@ import pytest
 import pipeline
 from cgnc.errors import InputError
 from pipeline.reproduction import plan
-from tests.support import RESNET
+from tests.support import RESNET, write
 
 TABLES = ["multi-target", "single-target", "robust", "ablation", "defences", "cross-domain", "class-count"]
 
@@ -18,6 +18,19 @@ def test_a_dry_run_lists_methods_models_and_cost(name, inputs, tmp_path):
     assert any("50% of its training" in note for note in result.notes) and not (tmp_path / "out").exists()
     table = plan.table_named(name, None)
     assert all(len(row.published) in (0, len(table.victims) * len(table.defences)) for row in table.rows)
+
+
+def test_minutes_give_each_method_the_same_time_on_one_trainer(embedded, inputs, tmp_path):
+    small = str(write(tmp_path / "small.toml", f'model = "{RESNET}"\nsize = 32'))
+    options = {"data": inputs / "shards", "eval_data": inputs / "shards", "surrogates": small, "victims": small}
+    options |= {"minutes": 0.05, "methods": "after DGTA-PI", "targets": "fig,swing", "limit": 2}
+    (row,) = pipeline.reproduce("single-target", tmp_path, **options).table.to_pylist()
+    halves = [pipeline.load_generator(folder).description for folder in (tmp_path / "train").iterdir()]
+    assert sorted(own.names for own in halves) == [["fig"], ["swing"]]
+    assert [own.recipe["seconds"] for own in halves] == [1.5, 1.5] and row["training_seconds"] >= 3
+    assert row["samples"] == 4 and row["seconds_per_sample"] > 0
+    with pytest.raises(InputError, match="not both"):
+        pipeline.reproduce("single-target", tmp_path, budget=0.5, **options)
 
 
 def test_a_table_runs_end_to_end_and_names_its_gaps(embedded, inputs, tmp_path):
