@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cgnc.classes import Classes
-from cgnc.devices import best_device, best_dtype, true_fp32, upload
+from cgnc.devices import batch_size, best_device, best_dtype, true_fp32, upload
 from cgnc.errors import InputError
 from cgnc.folding import fold_batch_norm
 from cgnc.generator import digest
@@ -104,7 +104,7 @@ class Classifier:
     @torch.no_grad()
     def score(self, images: Tensor, targets: Tensor) -> Scores:
         """Judge uint8 NCHW images, uncropped. Results are on the CPU."""
-        batch = 64 if self.device.type == "cuda" else 8
+        batch = batch_size(self.device, images, on_cpu=8)
         if self.network is None:
             return Scores(torch.cat([self._labels(part) for part in images.split(batch)]), None, None)
         with true_fp32():

@@ -5,6 +5,12 @@ from contextlib import contextmanager
 
 import torch
 
+_MOST_IN_A_GPU_BATCH = 64
+_BYTES_PER_PIXEL = 1024
+"""About what the paper's network or VGG-16 holds at once, without gradients."""
+_GPU_MEMORY_SHARE = 0.1
+"""Up to eight workers share a GPU."""
+
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -17,6 +23,14 @@ def best_dtype(device: torch.device) -> torch.dtype:
     else:
         native = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def batch_size(device: torch.device, images: torch.Tensor, on_cpu: int) -> int:
+    """How many such images to take at once. Not by the free memory, since results vary with a batch's shape."""
+    if device.type != "cuda":
+        return on_cpu
+    room = _GPU_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
+    return max(1, min(_MOST_IN_A_GPU_BATCH, int(room / _BYTES_PER_PIXEL / images.shape[-2:].numel())))
 
 
 def autocast(device: torch.device) -> torch.autocast:

@@ -16,13 +16,12 @@ from torch import Tensor
 
 from cgnc import networks, text
 from cgnc.classes import Classes, Target
-from cgnc.devices import best_device, upload
+from cgnc.devices import batch_size, best_device, upload
 from cgnc.errors import InputError
 from cgnc.networks.base import EACH, spread
 
 FORMAT = 1
 MIN_SIZE = 16
-_GPU_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -111,9 +110,10 @@ class Generator:
         rows = torch.arange(len(images)) if sources is None else torch.tensor(sources, dtype=torch.long)
         slots = self._slots(targets, len(rows))
         result = images.new_empty((len(rows), *images.shape[2:], 3)).permute(0, 3, 1, 2)
+        batch = self.batch_size(images)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            for start in range(0, len(rows), self.batch):
-                part = slice(start, start + self.batch)
+            for start in range(0, len(rows), batch):
+                part = slice(start, start + batch)
                 distinct, of = rows[part].unique_consecutive(return_inverse=True)
                 pixels = upload(torch.cat([images[row : row + 1] for row in distinct.tolist()]), self.device)
                 sample_of = EACH if len(distinct) == len(of) else upload(of, self.device)
@@ -123,10 +123,9 @@ class Generator:
                 )
         return result.contiguous() if images.is_contiguous() else result
 
-    @property
-    def batch(self) -> int:
+    def batch_size(self, images: Tensor) -> int:
         """How many samples `perturb` makes at once."""
-        return _GPU_BATCH if self.device.type == "cuda" else self.network.cpu_batch
+        return batch_size(self.device, images, self.network.cpu_batch)
 
     def prompts_for(self, targets: Sequence[int], given: Mapping[int, str]) -> list[str]:
         known = dict(zip(self.description.targets, self.description.prompts)) | dict(given)

@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from cgnc.classifier import Classifier
 from cgnc.defences import resize_and_pad
-from cgnc.devices import upload
+from cgnc.devices import batch_size, upload
 from cgnc.generator import bounded, require_pixels
 from cgnc.losses import LOSSES
 
@@ -46,7 +46,9 @@ class PerImageAttack:
         self.method, self.surrogates, self.seed = METHODS[method], surrogates, seed
         self.iterations = iterations or self.method.iterations
         self.device = surrogates[0].device
-        self.batch = 64 if self.device.type == "cuda" else 8
+
+    def batch_size(self, images: Tensor) -> int:
+        return batch_size(self.device, images, on_cpu=8)
 
     def perturb(
         self,
@@ -58,7 +60,8 @@ class PerImageAttack:
     ) -> Tensor:
         require_pixels(images, eps)
         images = images if sources is None else images[list(sources)]
-        parts = zip(images.split(self.batch), torch.tensor(targets).split(self.batch))
+        batch = self.batch_size(images)
+        parts = zip(images.split(batch), torch.tensor(targets).split(batch))
         made = [self._attack(upload(x, self.device), upload(y, self.device), eps).to(images) for x, y in parts]
         return torch.cat(made)
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from cgnc.classes import imagenet
 from cgnc.defences import NONE
 from cgnc.errors import InputError
+from cgnc.recipe import Budget
 from pipeline import escaping, storage
 from pipeline.analysis.stats import stats
 from pipeline.cluster import Connection
@@ -125,7 +126,7 @@ def _departures(spec: Table, config: ReproduceConfig) -> list[str]:
         f"Published figures: {spec.source}.": spec.source,
         f"{spec.note}": spec.note,
         f"Not at the paper's scale: each generator has {100 * config.budget:g}% of its training.": config.budget < 1,
-        f"Not at the paper's scale: each method trains for {config.minutes} minutes.": config.minutes,
+        f"Not at the paper's scale: each method trains for {Budget.of(None, config.minutes)}.": config.minutes,
         f"Per-image attacks take {100 * share:g}% of their steps.": share < 1 and any(row.method for row in spec.rows),
         f"Another surrogate than the paper's {spec.surrogate}.": config.surrogates not in (None, [spec.surrogate]),
         "Other victims than the paper's.": config.victims,

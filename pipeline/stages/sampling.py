@@ -97,7 +97,7 @@ class Sampler:
                 began = time.monotonic()
                 self.loaded[name] = self.loaders[name]()
                 self._loading_seconds += time.monotonic() - began
-            size = self.loaded[name].batch
+            size = self.loaded[name].batch_size(images)
             batches += [numbers[start : start + size] for start in range(0, len(numbers), size)]
         clean = images.permute(0, 2, 3, 1).numpy()
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 import cgnc
 from cgnc.classes import Classes, imagenet
+from cgnc.devices import batch_size
 from cgnc.errors import InputError
 from cgnc.generator import Generator
 from tests.support import TARGETS, batch, random_generator
@@ -125,3 +128,9 @@ def test_a_network_that_gives_nan_stays_within_the_bound():
     broken, images = random_generator(32), batch(1, 32)
     broken.network.gains.data.fill_(torch.nan)
     assert (broken.perturb(images, 150).int() - images).abs().max() <= 16
+
+
+@pytest.mark.parametrize(("gib", "side", "expected"), [(80, 224, 64), (16, 224, 33), (16, 512, 6), (8, 2048, 1)])
+def test_a_gpu_batch_fits_the_memory(gib, side, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib << 30))
+    assert batch_size(torch.device("cuda"), torch.empty(0, 3, side, side), on_cpu=8) == expected
