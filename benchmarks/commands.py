@@ -49,7 +49,9 @@ def write_shards(folder, photos, per_shard=1250):
     for first in range(0, photos, per_shard):
         with tarfile.open(folder / f"{first:08d}.tar", "w") as tar:
             for number in range(first, min(first + per_shard, photos)):
-                member = tarfile.TarInfo(f"{number}.jpg")
-                member.size = len(content := crops[number % len(crops)])
-                tar.addfile(member, io.BytesIO(content))
+                # A label that is among no benchmark's targets, so that every photo gets them all.
+                for suffix, content in {"jpg": crops[number % len(crops)], "cls": b"999"}.items():
+                    member = tarfile.TarInfo(f"{number}.{suffix}")
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
     return folder
