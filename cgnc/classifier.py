@@ -14,6 +14,7 @@ from cgnc.errors import InputError
 from cgnc.folding import fold_batch_norm
 from cgnc.generator import digest
 from cgnc.models import ModelSpec, load_model
+from cgnc.winograd import use_winograd
 
 OUTSIDE = -1
 """The prediction of a class that the class map leaves out."""
@@ -67,6 +68,8 @@ class Classifier:
         self._channels_last = hasattr(network, "pretrained_cfg") or self.name.startswith("torchvision:")
         if self._channels_last:
             network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if (self.device.type, self.dtype) == ("cpu", torch.float32):
+                use_winograd(network)
         self._mean, self._std, self.mapping = (t.to(self.device) for t in (self._mean, self._std, self.mapping))
         return self
 

@@ -1,8 +1,7 @@
 """One Parquet file of a dataset: built on local disk in bounded memory, then published whole."""
 
 import hashlib
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,6 @@ import pyarrow.parquet as pq
 from pipeline import storage
 
 DIGEST = "cgnc.digest"
-SECONDS = "cgnc.seconds"
-"""In a footer: how long its worker took over the file's rows."""
 _IMAGE_ROWS_PER_GROUP = 100
 
 
@@ -41,25 +38,19 @@ def writer_options(schema: pa.Schema) -> dict[str, Any]:
     return {"compression": dict.fromkeys(small, "zstd"), "use_dictionary": small, "write_statistics": small}
 
 
-def publish_table(
-    url: str,
-    schema: pa.Schema,
-    chunks: Iterable[dict[str, Any]],
-    draft: Path,
-    clock: Callable[[], float] = time.monotonic,
-) -> Path:
+def publish_table(url: str, schema: pa.Schema, chunks: Iterable[dict[str, Any]], draft: Path) -> Path:
     """Write chunks of columns to `draft` and publish it. Returns a local copy of what is then stored at `url`.
 
     If another worker published first, its file stands, and later tables are made from that one and not from ours.
     """
-    digest, started = RowDigest(), clock()
+    digest = RowDigest()
     with pq.ParquetWriter(draft, schema, **writer_options(schema)) as writer:
         for columns in chunks:
             rows = pa.table(columns, schema)
             digest.update(rows)
             if len(rows):
                 writer.write_table(rows, _IMAGE_ROWS_PER_GROUP if "image" in schema.names else None)
-        writer.add_key_value_metadata({DIGEST: str(digest), SECONDS: f"{clock() - started:.4f}"})
+        writer.add_key_value_metadata({DIGEST: str(digest)})
     ours = storage.publish(url, draft, replace=False)
     return draft if ours and not storage.is_local(url) else local_copy(url, draft)
 

@@ -16,6 +16,7 @@ from pipeline.settings import require_same
 from schemas import tables
 from schemas.manifest import FORMAT, Manifest, Plan, ShardRecord, VictimRecord
 
+_SECONDS = ".cgnc/seconds"
 EMPTY = "empty"
 """A file with no rows in each table, so that its glob reads from the first moment."""
 
@@ -126,6 +127,16 @@ class Dataset:
             pq.ParquetWriter(sink, self.schema(table)).close()
             storage.publish(self.file(table, EMPTY), sink.getvalue().to_pybytes(), replace=False)
         self.summarise(count=False)
+
+    def record_seconds(self, unit: str, seconds: float) -> None:
+        """Beside the unit's files, whose bytes must not depend on the run that made them."""
+        storage.publish(storage.join(self.url, _SECONDS, f"{unit}.json"), storage.to_json(seconds))
+
+    def sampling_seconds(self) -> float:
+        """How long its workers took to make the samples, without their start-up."""
+        return sum(
+            storage.read_json(storage.join(self.url, _SECONDS, f"{unit}.json")) for unit in self.names("samples")
+        )
 
     def claim_shard(self, shard: ShardRecord) -> None:
         stored = ShardRecord(

@@ -15,8 +15,7 @@ from cgnc.recipe import Budget
 from pipeline import escaping, storage
 from pipeline.analysis.stats import stats
 from pipeline.cluster import Connection
-from pipeline.dataset.files import SECONDS
-from pipeline.dataset.layout import Dataset, footer, short_hash
+from pipeline.dataset.layout import Dataset, short_hash
 from pipeline.generators import find_generators, read_generator
 from pipeline.models import check_surrogates, check_victims
 from pipeline.progress import say
@@ -214,10 +213,8 @@ def _make(
     sampling = config.model_dump(include={"size", "limit", "labels", "label_base"})
     sampling |= {"victims": victims or "none", "targets_per_image": _MOST_TARGETS_PER_IMAGE}
     dataset = _folder(out, "datasets", row.name, surrogates, targets)
-    made, opened = generate(config.eval_data, dataset, **attack, **sampling, **shared), Dataset(dataset)
-    seconds = sum(
-        float(footer(opened.file("samples", unit)).metadata[SECONDS.encode()]) for unit in opened.names("samples")
-    )
+    made = generate(config.eval_data, dataset, **attack, **sampling, **shared)
+    seconds = Dataset(dataset).sampling_seconds()
     training = sum(
         read_generator(file).description.history[-1]["seconds"] or 0 for file in find_generators({*trained, *used})
     )

@@ -61,7 +61,7 @@ class Worker:
 
             def publish(table: str, chunks: Any) -> Path:
                 url = self.dataset.file(table, unit.name)
-                return files.publish_table(url, self.dataset.schema(table), chunks, scratch / table, self.sampler.clock)
+                return files.publish_table(url, self.dataset.schema(table), chunks, scratch / table)
 
             if unit.images:
                 skipped: dict[str, list[str]] = defaultdict(list)
@@ -106,6 +106,8 @@ class Worker:
             }
 
     def _samples(self, unit: Unit, sources: Path, advance: Callable[[int], None]) -> Iterator[dict[str, Any]]:
+        started = self.sampler.clock()
         for chunk in self.sampler.chunks(unit, sources):
             yield chunk
             advance(len(chunk["sample_id"]))
+        self.dataset.record_seconds(unit.name, self.sampler.clock() - started)

@@ -4,6 +4,8 @@ import pytest
 import timm
 import torch
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
@@ -13,6 +15,7 @@ from cgnc.defences import defend
 from cgnc.errors import InputError
 from cgnc.folding import fold_batch_norm
 from cgnc.models import ModelSpec
+from cgnc.winograd import WinogradConv
 from pipeline.models import check_surrogates, check_victims
 from tests.support import RESNET, batch, write
 
@@ -182,3 +185,10 @@ def test_a_vision_transformer_sees_a_window_at_its_true_scale():
     assert surrogate.takes_crops
     assert torch.allclose(surrogate(windows, 112), plain((windows - mean) / std), atol=1e-3)
     assert torch.equal(surrogate(windows), whole)
+
+
+@given(st.integers(1, 3), st.integers(1, 13), st.integers(1, 9), st.booleans())
+def test_a_winograd_convolution_is_the_direct_one(count, height, width, bias):
+    direct = nn.Conv2d(5, 7, 3, padding=1, bias=bias).requires_grad_(False)
+    x = torch.randn(count, 5, height, width)
+    assert torch.allclose(WinogradConv(direct)(x), direct(x), atol=1e-5)
