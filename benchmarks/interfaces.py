@@ -51,7 +51,9 @@ def python_only(out, photos):
         "load_generator": timed(pipeline.load_generator, out / "train"),
         "perturb": timed(generator.perturb, images, "fig"),
         "RandomPerturbation": timed(cgnc.RandomPerturbation(generator), images),
-        "AdversarialDataset": timed(lambda: sum(1 for _ in pipeline.AdversarialDataset(out / "dataset"))),
+        "AdversarialDataset": timed(
+            lambda: sum(1 for _ in pipeline.AdversarialDataset(out / "dataset", batch_size=64))
+        ),
     }
 
 
