@@ -155,7 +155,7 @@ class Generator:
             self.__dict__.pop(name, None)
 
     def to_bytes(self) -> bytes:
-        return pack(self.network.state_dict(), self.description.to_json())
+        return safetensors.torch.save(*packed(self.network.state_dict(), self.description.to_json()))
 
     def save(self, path: str | PathLike[str]) -> None:
         Path(path).write_bytes(self.to_bytes())
@@ -225,9 +225,10 @@ def load(path: str | PathLike[str], device: torch.device | str | None = None) ->
     return Generator.from_bytes(Path(path).read_bytes(), str(path)).to(device or best_device())
 
 
-def pack(tensors: Mapping[str, Tensor], about: dict[str, Any]) -> bytes:
+def packed(tensors: Mapping[str, Tensor], about: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Tensors and metadata as safetensors takes them."""
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    return safetensors.torch.save(plain, metadata={"cgnc": json.dumps(about, sort_keys=True)})
+    return plain, {"cgnc": json.dumps(about, sort_keys=True)}
 
 
 def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -5,16 +5,18 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, distributed
 
 from cgnc import views
 from cgnc.classifier import Classifier
 from cgnc.devices import autocast, upload
 from cgnc.errors import JobError
-from cgnc.generator import Generator, pack, unpack
+from cgnc.generator import Generator, packed, unpack
 from cgnc.losses import LOSSES, Loss
 from cgnc.masks import patch_mask, patch_side
 from cgnc.recipe import Budget, Recipe
@@ -108,11 +110,13 @@ class Training:
         self.generator.description = replace(self.generator.description, history=state.history)
         self.generator.weights_changed()
 
-    def checkpoint(self) -> bytes:
+    def checkpoint(self, path: Path) -> None:
+        """To a file, since as bytes it would be held twice more, and it is three times the generator's size."""
         tensors = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
         for number, moments in self.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser.{number}.{name}": tensor for name, tensor in moments.items()}
-        return pack(tensors, asdict(self.state))
+        plain, about = packed(tensors, asdict(self.state))
+        save_file(plain, path, about)
 
     def resume(self, checkpoint: bytes, name: str) -> None:
         tensors, state = unpack(checkpoint, name)
@@ -136,7 +140,6 @@ class Training:
         slots = self._slots()[self.rows]
         targets = upload(self.targets[slots], self.device)
         self.network.train()
-        self.optimiser.zero_grad()
         total = torch.zeros((), device=self.device)
         # Every draw follows from the step, so that a resumed run is the unbroken one. Dropout uses torch's own stream.
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
@@ -160,6 +163,7 @@ class Training:
         if self.workers > 1:
             total = self._sum_over_ranks(total)
         self.optimiser.step()
+        self.optimiser.zero_grad()
         return total
 
     def _slots(self) -> Tensor:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -162,13 +163,24 @@ def publish(url: str, content: bytes | Path, replace: bool = True) -> bool:
     return True
 
 
+def publish_written(url: str, write: Callable[[Path], None], replace: bool = True) -> None:
+    """Publish what `write` puts at the path that it is given, without holding it in memory."""
+    with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
+        write(draft := Path(folder, "draft"))
+        publish(url, draft, replace)
+
+
 def _publish_local(path: Path, content: bytes | Path, replace: bool) -> bool:
     path.parent.mkdir(parents=True, exist_ok=True)
     # DuckDB's *.parquet also matches hidden files, so the suffix must differ.
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         if isinstance(content, Path):
+            draft.touch()
+            usual = draft.stat().st_mode  # A scratch file may be readable by its owner alone.
             shutil.move(content, draft, shutil.copyfile)
+            if draft.stat().st_mode != usual:
+                draft.chmod(usual)
         else:
             draft.write_bytes(content)
         with draft.open("rb+") as file:

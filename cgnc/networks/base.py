@@ -56,7 +56,7 @@ class Network(nn.Module):
         return self(prepared[0], slots, of)
 
     def frozen(self) -> "Network":
-        """The same function as in eval mode, made fast for inference. Later training does not change it."""
+        """The same function as in eval mode, made fast for inference. Make it again after further training."""
         return deepcopy(self).eval().requires_grad_(False)
 
     def of_slot(self, slot: int) -> "Network":

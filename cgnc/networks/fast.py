@@ -4,6 +4,7 @@ That is most of what the paper's network learns to draw, and drawn directly it t
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -143,11 +144,13 @@ class FastNetwork(Network):
         return _blocks(tiles)
 
     def frozen(self) -> Network:
-        network: Any = super().frozen()
-        dtype, tiles = best_dtype(self.text.device), network.tiles
+        # The bank can be large, and is read once for each slot, so the copy shares it.
+        network: Any = deepcopy(self, {id(self.bank): None}).eval().requires_grad_(False)
+        dtype, bank = best_dtype(device := self.text.device), self.bank
         network.refiner.to(dtype, memory_format=torch.channels_last)
         network.gains.data = network.gains.data.to(dtype)
-        tile = cache(lambda slot: tiles(torch.tensor([slot])).to(dtype))
+        # Through `network` this would be a cycle, which lives until the next full collection.
+        tile = cache(lambda slot: _blocks(bank(upload(torch.tensor([slot]), device))).detach().to(dtype))
         network.tiles = lambda slots: torch.cat([*map(tile, slots.tolist())])
         return network
 

@@ -123,7 +123,7 @@ class Fitter:
                     points = len(state.history)
                     storage.publish(metrics, "".join(f"{json.dumps(point)}\n" for point in state.history).encode())
                 if (began := time.monotonic()) >= next_save and state.progress < 1:
-                    storage.publish(checkpoint, training.checkpoint())
+                    storage.publish_written(checkpoint, training.checkpoint)
                     next_save = began + max(self.checkpoint_seconds, (time.monotonic() - began) / _CHECKPOINT_SHARE)
         except Diverged as error:
             kept = f" The last good checkpoint is {storage.redacted(checkpoint)}." if storage.exists(checkpoint) else ""

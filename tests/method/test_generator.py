@@ -1,3 +1,4 @@
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -134,3 +135,11 @@ def test_a_network_that_gives_nan_stays_within_the_bound():
 def test_a_gpu_batch_fits_the_memory(gib, side, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib << 30))
     assert batch_size(torch.device("cuda"), torch.empty(0, 3, side, side), on_cpu=8) == expected
+
+
+def test_a_change_of_weights_frees_the_copy_for_inference_at_once():
+    generator = random_generator(32)
+    generator.perturb(batch(1, 32), 150)
+    copy = weakref.ref(generator._frozen)
+    generator.weights_changed()
+    assert copy() is None

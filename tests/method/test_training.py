@@ -97,12 +97,13 @@ def test_every_preset_lowers_its_objective_and_saves(name, surrogate):
 
 
 @pytest.mark.parametrize("name", ["fast", "paper"])
-def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch):
+def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch, tmp_path):
     monkeypatch.setattr(training, "REPORT_SECONDS", 0)
     recipe = replace(PRESETS[name].finetune, batch=2)
     unbroken, resumed = (Training(fresh(name), [surrogate], recipe, Budget(steps=3)) for _ in range(2))
-    checkpoints = [unbroken.checkpoint() for state in unbroken.run(stream(2)) if state.step == 2]
-    resumed.resume(checkpoints[0], "checkpoint")
+    for state in unbroken.run(stream(2)):
+        unbroken.checkpoint(tmp_path / str(state.step))
+    resumed.resume((tmp_path / "2").read_bytes(), "checkpoint")
     assert [state.step for state in resumed.run(stream(2))] == [3]
     assert resumed.generator.hash == unbroken.generator.hash != fresh(name).hash
 
