@@ -104,10 +104,13 @@ class Classifier:
         floor = logits.detach().amin(1, keepdim=True).repeat(1, len(self.classes) + 1)
         return floor.scatter_reduce(1, columns, logits, "amax", include_self=False)
 
+    def batch_size(self, images: Tensor) -> int:
+        return batch_size(self.device, max(images.shape[2:].numel(), (self.model.size or 0) ** 2), on_cpu=8)
+
     @torch.no_grad()
     def score(self, images: Tensor, targets: Tensor) -> Scores:
         """Judge uint8 NCHW images, uncropped. Results are on the CPU."""
-        batch = batch_size(self.device, images, on_cpu=8)
+        batch = self.batch_size(images)
         if self.network is None:
             return Scores(torch.cat([self._labels(part) for part in images.split(batch)]), None, None)
         with true_fp32():

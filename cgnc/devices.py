@@ -25,12 +25,12 @@ def best_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def batch_size(device: torch.device, images: torch.Tensor, on_cpu: int) -> int:
-    """How many such images to take at once. Not by the free memory, since results vary with a batch's shape."""
+def batch_size(device: torch.device, pixels: int, on_cpu: int) -> int:
+    """How many images to take at once. Not by the free memory, since results vary with a batch's shape."""
     if device.type != "cuda":
         return on_cpu
     room = _GPU_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
-    return max(1, min(_MOST_IN_A_GPU_BATCH, int(room / _BYTES_PER_PIXEL / images.shape[-2:].numel())))
+    return max(1, min(_MOST_IN_A_GPU_BATCH, int(room / _BYTES_PER_PIXEL / pixels)))
 
 
 def autocast(device: torch.device) -> torch.autocast:

@@ -125,7 +125,7 @@ class Generator:
 
     def batch_size(self, images: Tensor) -> int:
         """How many samples `perturb` makes at once."""
-        return batch_size(self.device, images, self.network.cpu_batch)
+        return batch_size(self.device, images.shape[2:].numel(), self.network.cpu_batch)
 
     def prompts_for(self, targets: Sequence[int], given: Mapping[int, str]) -> list[str]:
         known = dict(zip(self.description.targets, self.description.prompts)) | dict(given)
@@ -231,10 +231,14 @@ def packed(tensors: Mapping[str, Tensor], about: dict[str, Any]) -> tuple[dict[s
     return plain, {"cgnc": json.dumps(about, sort_keys=True)}
 
 
-def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def unpack(content: bytes | Path, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of a path are mapped, and any one of them keeps the whole file open."""
     try:
-        tensors = safetensors.torch.load(data)
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        if isinstance(content, Path):
+            with safetensors.safe_open(content, "pt") as file:
+                return safetensors.torch.load_file(content), json.loads((file.metadata() or {})["cgnc"])
+        tensors = safetensors.torch.load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         return tensors, json.loads(header["__metadata__"]["cgnc"])
     except (safetensors.SafetensorError, KeyError) as error:
         raise InputError(

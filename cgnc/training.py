@@ -118,7 +118,7 @@ class Training:
         plain, about = packed(tensors, asdict(self.state))
         save_file(plain, path, about)
 
-    def resume(self, checkpoint: bytes, name: str) -> None:
+    def resume(self, checkpoint: Path, name: str) -> None:
         tensors, state = unpack(checkpoint, name)
         parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
         moments: dict[int, dict[str, Tensor]] = {}
@@ -126,7 +126,7 @@ class Training:
             _, number, kind = key.split(".")
             stored = tensors.pop(key)
             # The fused optimiser walks raw memory, so a moment needs its parameter's layout.
-            laid_out = stored if kind == "step" else torch.empty_like(parameters[int(number)]).copy_(stored)
+            laid_out = torch.empty_like(stored if kind == "step" else parameters[int(number)]).copy_(stored)
             moments.setdefault(int(number), {})[kind] = laid_out
         self.network.load_state_dict({key.removeprefix("network."): tensor for key, tensor in tensors.items()})
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})

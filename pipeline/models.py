@@ -1,8 +1,6 @@
 """From the names that users give classifiers to specs that any worker can load."""
 
 import os
-import re
-import tempfile
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -81,8 +79,12 @@ def check_victims(names: list[str], classes: Classes, targets: tuple[int, ...], 
 
 def _check(name: str, classes: Classes | None, precision: str) -> CheckedModel:
     # Chained stages name the same models again. Users' own files may have changed since, but timm's have not.
-    is_timm = re.fullmatch(r"\w+(\.\w+)?", name) and not name.lower().endswith(".toml")
-    return (_inspect_once if is_timm else _inspect)(name, classes, precision)
+    is_users = _is_model_file(name) or ":" in name
+    return (_inspect if is_users else _inspect_once)(name, classes, precision)
+
+
+def _is_model_file(name: str) -> bool:
+    return name.lower().endswith(".toml")
 
 
 def _inspect(name: str, classes: Classes | None, precision: str) -> CheckedModel:
@@ -101,7 +103,7 @@ _inspect_once = lru_cache(32)(_inspect)
 
 def resolve(name: str) -> ModelSpec:
     """A model's name, or a TOML file that describes it. Paths become absolute, since workers run elsewhere."""
-    if not name.lower().endswith(".toml"):
+    if not _is_model_file(name):
         model = _anchored(name, os.getcwd())
         return ModelSpec(model, name=None if model == name else _short(name))
     url = storage.absolute(name)
@@ -140,11 +142,10 @@ def _beside(folder: str, path: str) -> str:
 def _load(spec: ModelSpec, classes: Classes | None) -> Classifier:
     if spec.weights and not storage.exists(spec.weights):
         raise InputError(f"The weights of {spec.name} are not at {storage.redacted(spec.weights)}.")
-    if spec.weights is None or storage.is_local(spec.weights):
+    if spec.weights is None:
         return Classifier(spec, classes)
-    with tempfile.TemporaryDirectory() as folder:
-        local = storage.download(spec.weights, Path(folder, "weights" + Path(spec.weights).suffix))
-        return Classifier(replace(spec, weights=str(local)), classes)
+    with storage.on_disk(spec.weights) as weights:
+        return Classifier(replace(spec, weights=str(weights)), classes)
 
 
 def default_size(surrogates: list[CheckedModel]) -> int:

@@ -1,9 +1,7 @@
 """Write WebDataset shards, and the index that timm's loader needs."""
 
 import itertools
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from pipeline import storage
@@ -15,17 +13,15 @@ def write_shards(samples: Iterable[dict[str, Any]], out: str, split: str, shard_
 
     names, lengths = [], []
     samples = iter(samples)
-    with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
-        draft = Path(folder, "shard.tar")
-        for number, first in enumerate(samples):
+    for number, first in enumerate(samples):
+        names.append(f"{split}-{number:05d}.tar")
+        with (
+            storage.drafted(storage.join(out, names[-1])) as draft,
+            draft.open("wb") as file,
             # A fixed time, so that the same samples give the same bytes.
-            with draft.open("wb") as file, TarWriter(file, encoder=False, mtime=0, user="", group="") as tar:
-                written = [
-                    tar.write(sample) for sample in itertools.chain([first], itertools.islice(samples, shard_size - 1))
-                ]
-            names.append(f"{split}-{number:05d}.tar")
-            lengths.append(len(written))
-            storage.publish(storage.join(out, names[-1]), draft)
+            TarWriter(file, encoder=False, mtime=0, user="", group="") as tar,
+        ):
+            lengths.append(len([*map(tar.write, itertools.chain([first], itertools.islice(samples, shard_size - 1)))]))
     return {"name": split, "num_samples": sum(lengths), "filenames": names, "shard_lengths": lengths}
 
 

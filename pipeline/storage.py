@@ -123,6 +123,13 @@ def download(url: str, to: Path) -> Path:
     return to
 
 
+@contextmanager
+def on_disk(url: str) -> Iterator[Path]:
+    """The file itself, or a copy with the same suffix that lasts as long as the block."""
+    with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
+        yield Path(url) if is_local(url) else download(url, Path(folder, "copy" + Path(url).suffix))
+
+
 @retrying
 def names(url: str) -> list[str]:
     """What a folder holds, sorted. Nothing if it is not there."""
@@ -163,10 +170,11 @@ def publish(url: str, content: bytes | Path, replace: bool = True) -> bool:
     return True
 
 
-def publish_written(url: str, write: Callable[[Path], None], replace: bool = True) -> None:
-    """Publish what `write` puts at the path that it is given, without holding it in memory."""
+@contextmanager
+def drafted(url: str, replace: bool = True) -> Iterator[Path]:
+    """A path to write to, for a file that should not be held in memory. It is published if the block ends well."""
     with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
-        write(draft := Path(folder, "draft"))
+        yield (draft := Path(folder, "draft"))
         publish(url, draft, replace)
 
 

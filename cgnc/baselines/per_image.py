@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from cgnc.classifier import Classifier
 from cgnc.defences import resize_and_pad
-from cgnc.devices import batch_size, upload
+from cgnc.devices import upload
 from cgnc.generator import bounded, require_pixels
 from cgnc.losses import LOSSES
 
@@ -48,7 +48,7 @@ class PerImageAttack:
         self.device = surrogates[0].device
 
     def batch_size(self, images: Tensor) -> int:
-        return batch_size(self.device, images, on_cpu=8)
+        return min(surrogate.batch_size(images) for surrogate in self.surrogates)
 
     def perturb(
         self,

@@ -87,12 +87,11 @@ def reproduce(table: str, out: storage.Location, **options: Any) -> Reproduction
         models = [model for model, _ in victims.values()]
         gaps = {(row.name, name): _lacks_photos(row, targets, config) for row, name, targets in jobs}
         trainings = {
-            out: options
+            (row.name, name): _trainings(row, targets, surrogates, config, url)
             for row, name, targets in jobs
             if not gaps[row.name, name]
-            for out, options in _trainings(row, targets, surrogates, config, url).items()
         }
-        train_each(config.data, trainings, url, config.address)
+        train_each(config.data, dict(item for own in trainings.values() for item in own.items()), url, config.address)
         for row, name, targets in jobs:
             found: dict[tuple[str, str], dict[str, Any]] = {}
             cost: dict[str, float | None] = {"training_seconds": None, "seconds_per_sample": None}
@@ -100,7 +99,7 @@ def reproduce(table: str, out: storage.Location, **options: Any) -> Reproduction
                 notes.append(f"Gap: {row.name}. {gap}")
             else:
                 say(f"reproduce: {row.name}, {len(targets)} targets")
-                dataset, cost = _make(row, targets, surrogates, models, config, url)
+                dataset, cost = _make(row, targets, list(trainings[row.name, name]), surrogates, models, config, url)
                 if models and spec.defences != [NONE]:
                     evaluate(dataset, victims=models, defences=spec.defences, address=config.address)
                 found = {
@@ -190,11 +189,17 @@ def _trainings(
 
 
 def _make(
-    row: Row, targets: tuple[int, ...], surrogates: list[str], victims: list[str], config: ReproduceConfig, out: str
+    row: Row,
+    targets: tuple[int, ...],
+    trained: list[str],
+    surrogates: list[str],
+    victims: list[str],
+    config: ReproduceConfig,
+    out: str,
 ) -> tuple[str, dict[str, float | None]]:
     """From the row's trained generators, its dataset and what that cost."""
     shared: dict[str, Any] = {"seed": config.seed, "address": config.address}
-    used = trained = list(_trainings(row, targets, surrogates, config, out))
+    used = trained
     if row.finetune:
         used = [_folder(out, "finetune", row.name, surrogates, targets)]
         budget = (

@@ -106,7 +106,8 @@ class Fitter:
         loss = self._loss(generator, recipe)
         training = Training(generator, self.classifiers, recipe, budget, self.seed, rank, workers, loss)
         if storage.exists(checkpoint):
-            training.resume(storage.read(checkpoint), storage.redacted(checkpoint))
+            with storage.on_disk(checkpoint) as file:
+                training.resume(file, storage.redacted(checkpoint))
         start = Position(*(training.state.data or ()))
         batches = self.photos.batches(recipe.batch, training.rows, start, torch.get_num_threads())
         next_save, points = time.monotonic() + self.checkpoint_seconds, len(training.state.history)
@@ -123,7 +124,8 @@ class Fitter:
                     points = len(state.history)
                     storage.publish(metrics, "".join(f"{json.dumps(point)}\n" for point in state.history).encode())
                 if (began := time.monotonic()) >= next_save and state.progress < 1:
-                    storage.publish_written(checkpoint, training.checkpoint)
+                    with storage.drafted(checkpoint) as draft:
+                        training.checkpoint(draft)
                     next_save = began + max(self.checkpoint_seconds, (time.monotonic() - began) / _CHECKPOINT_SHARE)
         except Diverged as error:
             kept = f" The last good checkpoint is {storage.redacted(checkpoint)}." if storage.exists(checkpoint) else ""

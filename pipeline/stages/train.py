@@ -1,7 +1,8 @@
 """`train`: one generator for many targets, on Ray Train."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +31,7 @@ CHECKPOINT = ".cgnc/checkpoint.safetensors"
 def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
     """Write `out`/generator.safetensors and its curve, metrics.jsonl. A rerun goes on from the last checkpoint."""
     config = configure(TrainConfig, options)
-    job = _plan(data, storage.absolute(out), config)
+    job = _plan(partial(discover, data), storage.absolute(out), config)
     if config.dry_run:
         own = job.description
         return {
@@ -56,7 +57,8 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
 
 def train_each(data: Data, options_by_out: dict[str, dict[str, Any]], status: str, address: str | None) -> None:
     """As `train` with one worker for each `out`, side by side on one trainer. The heartbeat goes to `status`."""
-    _run([_plan(data, out, configure(TrainConfig, own)) for out, own in options_by_out.items()], status, address)
+    find = cache(partial(discover, data))
+    _run([_plan(find, out, configure(TrainConfig, own)) for out, own in options_by_out.items()], status, address)
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,9 @@ class _Job:
         return self.description.to_json() | {"data": fitting.data_settings(self.shards)}
 
     def checked(self) -> "_Job":
-        """After the checks that read data, which a dry run and a finished job skip."""
+        """With the slow preparations, which a dry run and a finished job skip."""
         if self.recipe.loss == "distribution":
             fitting.exemplars(self.shards, self.description)
-        check_shards(self.shards, self.description.size, self.config.seed)
         return replace(self, embeddings=text.embed(self.description.prompts))
 
     def fit(self, tally: Any, rank: int, workers: int) -> None:
@@ -101,12 +102,12 @@ class _Job:
             storage.publish(self.result, generator.to_bytes(), replace=False)
 
 
-def _plan(data: Data, out: str, config: TrainConfig) -> _Job:
+def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: TrainConfig) -> _Job:
     preset = fitting.preset_named(config.preset)
     recipe = fitting.changed(preset.train, config.recipe)
     if config.workers > recipe.batch:
         raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
-    shards = discover(data, None)
+    shards = find(None)
     surrogates = check_surrogates(config.surrogates or [DEFAULT_SURROGATE])
     classes = surrogates[0].classes
     targets = default_targets(classes, config.targets)
@@ -132,7 +133,7 @@ def _plan(data: Data, out: str, config: TrainConfig) -> _Job:
         recipe={"preset": config.preset, "seed": config.seed, **asdict(budget), **asdict(recipe)},
     )
     if recipe.loss == "distribution":
-        shards = discover(data, Labelling(classes))
+        shards = find(Labelling(classes))
     job = _Job(out, config, description, recipe, budget, shards, surrogates)
     check_folder(out, job.settings)
     return job
@@ -146,6 +147,8 @@ def _run(jobs: list[_Job], status: str, address: str | None) -> None:
             claim_folder(job.out, job.settings, empty=True)
     if not (jobs := [job.checked() for job in jobs if job.out not in finished]):
         return
+    for size, seed in {(job.description.size, job.config.seed) for job in jobs}:
+        check_shards(jobs[0].shards, size, seed)
     together = len(jobs) == 1
 
     def left() -> list[_Job]:

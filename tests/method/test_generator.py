@@ -134,7 +134,7 @@ def test_a_network_that_gives_nan_stays_within_the_bound():
 @pytest.mark.parametrize(("gib", "side", "expected"), [(80, 224, 64), (16, 224, 33), (16, 512, 6), (8, 2048, 1)])
 def test_a_gpu_batch_fits_the_memory(gib, side, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib << 30))
-    assert batch_size(torch.device("cuda"), torch.empty(0, 3, side, side), on_cpu=8) == expected
+    assert batch_size(torch.device("cuda"), side**2, on_cpu=8) == expected
 
 
 def test_a_change_of_weights_frees_the_copy_for_inference_at_once():

@@ -103,7 +103,7 @@ def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch, tmp_pat
     unbroken, resumed = (Training(fresh(name), [surrogate], recipe, Budget(steps=3)) for _ in range(2))
     for state in unbroken.run(stream(2)):
         unbroken.checkpoint(tmp_path / str(state.step))
-    resumed.resume((tmp_path / "2").read_bytes(), "checkpoint")
+    resumed.resume(tmp_path / "2", "checkpoint")
     assert [state.step for state in resumed.run(stream(2))] == [3]
     assert resumed.generator.hash == unbroken.generator.hash != fresh(name).hash
 

@@ -2,6 +2,10 @@ import io
 import json
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import duckdb
 import numpy as np
@@ -19,8 +23,13 @@ from cgnc.defences import defend
 from cgnc.errors import InputError, JobError
 from pipeline import storage
 from pipeline.dataset.files import writer_options
+from pipeline.dataset.layout import Dataset
+from pipeline.settings import configure
+from pipeline.stages.attacks import choose_attacks
+from pipeline.stages.sampling import Sampler
 from pipeline.stages.targets import draw_targets
-from pipeline.stages.units import MAX_UNIT_BYTES, cut
+from pipeline.stages.units import MAX_UNIT_BYTES, Unit, cut
+from schemas.configs import GenerateConfig
 from tests.support import (
     RESNET,
     TARGETS,
@@ -208,6 +217,19 @@ def test_evaluate_adds_only_the_missing_pairs(dataset, tmp_path):
         zip([row["source_id"] for row in sources], clean)
     )
     assert pipeline.verify(copy) == []
+
+
+def test_a_sampler_loads_each_generator_once_for_all_its_units(dataset, options):
+    attacks, stored = choose_attacks(configure(GenerateConfig, options)), Dataset.open(dataset)
+    loaders, made = {name: Mock(wraps=load) for name, load in attacks.loaders.items()}, []
+    with ThreadPoolExecutor(2) as pool:
+        sampler = Sampler(stored.plan, loaders, pool)
+        for name in stored.names("sources"):
+            sources = Path(stored.file("sources", name))
+            keys = pq.ParquetFile(sources).read(["key"]).to_pylist()
+            unit = Unit(name, [], images=[(SimpleNamespace(**key), b"") for key in keys])
+            made += [one for chunk in sampler.chunks(unit, sources) for one in chunk["sample_id"]]
+    assert len(made) == 38 and [load.call_count for load in loaders.values()] == [1, 1]
 
 
 def test_a_dry_run_plans_and_writes_nothing(inputs, options, tmp_path):
