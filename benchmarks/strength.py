@@ -86,11 +86,10 @@ class Measure:
         self.score("n8", [self.learn("train", f"{n}-minutes", minutes=n) for n in (SHORT, 1)], targets_per_image=2)
 
     def eps8(self):
-        trained = [
-            self.learn("train", "eps8", minutes=SHORT, eps=8),
-            self.learn("train", f"{SHORT}-minutes", minutes=SHORT),
-        ]
-        self.score("at-8", trained, targets_per_image=2, eps=8)
+        """`train --eps 8` gives the weights that eps 16 does, so only the samples' bound is changed."""
+        parent = self.learn("train", "long", minutes=LONG)
+        masked = self.learn("finetune", "mft", generator=parent, minutes=SECOND_STAGE)
+        self.score("at-8", [masked, parent], targets_per_image=2, eps=8)
 
     def ensemble(self):
         both = self.learn("train", "ensemble", minutes=SHORT, surrogates=f"{DEFAULT_SURROGATE},{TRANSFORMER}")

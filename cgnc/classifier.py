@@ -70,6 +70,10 @@ class Classifier:
             network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             if (self.device.type, self.dtype) == ("cpu", torch.float32):
                 use_winograd(network)
+            elif self.device.type == "cpu":  # In bf16, a CPU runs timm's plain attention faster than the fused kernel.
+                for module in network.modules():
+                    if hasattr(module, "fused_attn"):
+                        module.fused_attn = False  # type: ignore[assignment]
         self._mean, self._std, self.mapping = (t.to(self.device) for t in (self._mean, self._std, self.mapping))
         return self
 

@@ -67,6 +67,10 @@ class Recipe:
     """Largest random turn, in radians, and log of the largest stretch, for the window view."""
     window: float = 0.5
     """Side of the window view, as a share of the image's."""
+    softness: float = 0
+    """Of the gradient of the surrogate's deep ReLUs. 0 is their true gradient."""
+    least_eps: int = 0
+    """A generator with a smaller eps trains at this one. In 255ths."""
 
     def __post_init__(self) -> None:
         checks = {
@@ -76,6 +80,8 @@ class Recipe:
             "decay_share and warm_share must be from 0 to 1": 0 <= self.decay_share <= 1 and 0 <= self.warm_share <= 1,
             "window must be from 0.25 to 1": 0.25 <= self.window <= 1,
             "zoom must rise, within 0.25 to 4": 0.25 <= self.zoom[0] <= self.zoom[1] <= 4,
+            "softness must be from 0 to 1": 0 <= self.softness <= 1,
+            "least_eps must be from 0 to 255": 0 <= self.least_eps <= 255,
             "views must not be empty": bool(self.views),
         }
         if broken := [rule for rule, holds in checks.items() if not holds]:
@@ -118,6 +124,7 @@ _FAST = Recipe(
     warm_share=0.6,
     zoom=(0.8, 1.5),
     warp=0.15,
+    least_eps=16,
 )
 _FAST_MFT = replace(
     _FAST,
@@ -130,6 +137,7 @@ _FAST_MFT = replace(
     mask_ratio=0.1,
     contrast=(1.15, 1.15),
     zoom=(0.65, 1.5),
+    softness=0.33,
 )
 _FAST_PRESET = Preset("fast", _FAST, _FAST_MFT, Budget(seconds=600), Budget(steps=500))
 _ONE_VIEW = Recipe(views=("centre",))

@@ -148,14 +148,14 @@ class Training:
             whole = not all(surrogate.takes_crops for surrogate in self.surrogates)
             for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, hardness, whole, zoom):
                 with autocast(self.device):
-                    delta = self.network(view.images, slots) * (own.eps / 255)
+                    delta = self.network(view.images, slots) * (max(own.eps, recipe.least_eps) / 255)
                 if recipe.mask_ratio:
                     mask = patch_mask(
                         len(delta), delta.shape[2], delta.shape[3], recipe.mask_ratio, patch_side(own.size)
                     )
                     delta = delta * upload(mask, self.device)
                 adversarial = (view.images + delta).clamp(0, 1)
-                each = [self.loss(view.logits(adversarial, surrogate), targets) for surrogate in self.surrogates]
+                each = [self.loss(view.logits(adversarial, one, recipe.softness), targets) for one in self.surrogates]
                 loss = torch.stack(each).mean(0).sum() / recipe.batch
                 # One view at a time, so that only one view's activations are held.
                 loss.backward()
@@ -210,6 +210,7 @@ class Training:
 
     def _record(self, held_out: Tensor | None) -> None:
         state = self.state
+        self.network.settle()
         if held_out is not None and self.rank == 0:
             state.held_out = sum(success(self.generator, held_out, one) for one in self.surrogates) / len(
                 self.surrogates

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from torchvision.transforms import v2
 from cgnc.classifier import Classifier
 from cgnc.devices import upload
 from cgnc.recipe import Hardness, Recipe
+from cgnc.softening import SoftReLUs
 
 SMALLEST_FOR_WINDOWS = 128
 """A part of a smaller image shows a classifier too little."""
@@ -26,12 +28,13 @@ class View:
     warp: Tensor | None = None
     """Per image, the affine map through which the surrogate sees it, [N, 2, 3]."""
 
-    def logits(self, adversarial: Tensor, surrogate: Classifier) -> Tensor:
+    def logits(self, adversarial: Tensor, surrogate: Classifier, softness: float = 0) -> Tensor:
         side = round((surrogate.model.size or adversarial.shape[-1]) * self.share)
         if self.warp is not None:
             grid = F.affine_grid(self.warp, [len(adversarial), 3, side, side], align_corners=False)
             adversarial = F.grid_sample(adversarial, grid, padding_mode="reflection", align_corners=False)
-        return surrogate(adversarial, side)
+        with SoftReLUs(softness, side) if softness else nullcontext():
+            return surrogate(adversarial, side)
 
 
 def centre(photos: Tensor, size: int) -> Tensor:

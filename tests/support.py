@@ -93,6 +93,7 @@ def random_generator(size=64, targets=TARGETS, architecture="fast", seed=0, **fi
     for name, parameter in generator.network.named_parameters():
         if not parameter.any():
             parameter.data.normal_(0, 0.7 if "bank" in name else 0.02, generator=random)
+    generator.network.settle()
     return generator
 
 

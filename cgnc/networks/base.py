@@ -55,6 +55,9 @@ class Network(nn.Module):
         """The rest of `forward`. The result may reach past the images' right and bottom edges."""
         return self(prepared[0], slots, of)
 
+    def settle(self) -> None:
+        """Store what inference derives from the trained weights. Training calls it before it scores, and at its end."""
+
     def frozen(self) -> "Network":
         """The same function as in eval mode, made fast for inference. Make it again after further training."""
         return deepcopy(self).eval().requires_grad_(False)

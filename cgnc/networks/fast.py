@@ -25,6 +25,8 @@ NEIGHBOURS = 8
 BLOCK = 4
 WIDTH = 32
 _REFINER_RATE = 0.02
+_BORDER = 1 / 8
+"""Classifiers make little of what lies within about this share of the image's side from its border."""
 
 
 class TileBank(nn.Module):
@@ -32,6 +34,8 @@ class TileBank(nn.Module):
 
     neighbours: Tensor
     weights: Tensor
+    places: Tensor
+    """By how many rows and columns each tile is rolled outside training."""
 
     def __init__(self, text: Tensor, side: int, one_hot: bool) -> None:
         super().__init__()
@@ -43,6 +47,7 @@ class TileBank(nn.Module):
         weights, neighbours = affinity.topk(min(1 if one_hot else NEIGHBOURS, len(text)))
         self.register_buffer("neighbours", neighbours)
         self.register_buffer("weights", F.normalize(weights))
+        self.register_buffer("places", torch.zeros(len(text), 2, dtype=torch.long))
 
     @staticmethod
     def affinity(queries: Tensor, keys: Tensor) -> Tensor:
@@ -64,6 +69,26 @@ class TileBank(nn.Module):
             wrapped = F.interpolate(F.pad(level, (1, 1, 1, 1), mode="circular"), scale_factor=scale, mode="bilinear")
             tiles = tiles + wrapped[..., scale:-scale, scale:-scale]
         return tiles
+
+    def placed(self, slots: Tensor) -> Tensor:
+        return _rolled(self(slots), self.places[slots])
+
+    @torch.no_grad()
+    def place(self, size: int) -> None:
+        """Roll each tile so that the border of a `size` px image cuts as few of its edges as it can.
+
+        A tile mostly holds one object, at a random place. Four whole ones fool more than one and eight pieces.
+        """
+        pixels = torch.arange(size, device=self.entries.device)
+        worth = 1 - torch.exp(-(((torch.minimum(pixels, pixels.flip(0)) + 0.5) / (_BORDER * size)) ** 2))
+        # By roll and line of the tile, the worth of all the image's lines that show it.
+        shown = (pixels - torch.arange(self.side, device=pixels.device)[:, None]) % self.side
+        lines = worth.new_zeros(self.side, self.side).scatter_add_(1, shown, worth.expand_as(shown))
+        for slots in torch.arange(len(self.entries), device=pixels.device).split(64):
+            tiles = self(slots)
+            edges = torch.cat([tiles.roll(1, axis) - tiles.roll(-1, axis) for axis in (2, 3)], 1).square().sum(1)
+            best = (lines @ edges @ lines.T).flatten(1).argmax(1)
+            self.places[slots] = torch.stack([best // self.side, best % self.side], 1)
 
 
 class Refiner(nn.Module):
@@ -137,11 +162,13 @@ class FastNetwork(Network):
         return _pixels(_tanh(drawn.add(shift, alpha=2).addcmul_(gain, pattern)))
 
     def tiles(self, slots: Tensor) -> Tensor:
-        tiles = self.bank(upload(slots, self.text.device))
+        slots = upload(slots, self.text.device)
         if self.training:  # The tile lies anywhere, so that it has to work wherever the photo's subject is.
-            shifts = torch.randint(self.side, (len(slots), 2)).tolist()
-            tiles = torch.stack([tile.roll(shift, (1, 2)) for tile, shift in zip(tiles, shifts)])
-        return _blocks(tiles)
+            return _blocks(_rolled(self.bank(slots), torch.randint(self.side, (len(slots), 2))))
+        return _blocks(self.bank.placed(slots))
+
+    def settle(self) -> None:
+        self.bank.place(self.size)
 
     def frozen(self) -> Network:
         # The bank can be large, and is read once for each slot, so the copy shares it.
@@ -150,12 +177,14 @@ class FastNetwork(Network):
         network.refiner.to(dtype, memory_format=torch.channels_last)
         network.gains.data = network.gains.data.to(dtype)
         # Through `network` this would be a cycle, which lives until the next full collection.
-        tile = cache(lambda slot: _blocks(bank(upload(torch.tensor([slot]), device))).detach().to(dtype))
+        tile = cache(lambda slot: _blocks(bank.placed(upload(torch.tensor([slot]), device))).detach().to(dtype))
         network.tiles = lambda slots: torch.cat([*map(tile, slots.tolist())])
         return network
 
     def of_slot(self, slot: int) -> Network:
-        return self._with_tile(self.text[[slot]], self.conditions[[slot]], self.bank.mixed(torch.tensor([slot])))
+        child = self._with_tile(self.text[[slot]], self.conditions[[slot]], self.bank.mixed(torch.tensor([slot])))
+        child.bank.places.copy_(self.bank.places[slot])
+        return child
 
     def of_text(self, text: Tensor) -> Network:
         self.require_text()
@@ -163,12 +192,16 @@ class FastNetwork(Network):
         weights, slots = self.bank.affinity(text, self.text)[0].topk(min(NEIGHBOURS, len(self.text)))
         return self._with_tile(text, text, weights[None] @ self.bank.mixed(slots))
 
-    def _with_tile(self, text: Tensor, condition: Tensor, entry: Tensor) -> Network:
+    def _with_tile(self, text: Tensor, condition: Tensor, entry: Tensor) -> "FastNetwork":
         with torch.random.fork_rng(devices=[]):
             network = FastNetwork(text, condition, self.size, self.one_hot)
         own = {name: tensor for name, tensor in self.state_dict().items() if name.startswith(("gains", "refiner"))}
         network.load_state_dict(own | {"bank.entries": entry}, strict=False)
         return network.to(text.device)
+
+
+def _rolled(tiles: Tensor, shifts: Tensor) -> Tensor:
+    return torch.stack([tile.roll(shift, (1, 2)) for tile, shift in zip(tiles, shifts.tolist())])
 
 
 def _blocks(pixels: Tensor) -> Tensor:

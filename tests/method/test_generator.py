@@ -11,6 +11,7 @@ from cgnc.classes import Classes, imagenet
 from cgnc.devices import batch_size
 from cgnc.errors import InputError
 from cgnc.generator import Generator
+from cgnc.networks.fast import TileBank
 from tests.support import TARGETS, batch, random_generator
 
 FAST = random_generator()
@@ -57,6 +58,16 @@ def test_a_child_starts_as_its_parent(architecture):
     child = Generator.from_bytes(parent.child(426).to_bytes(), "child")
     assert child.description.parent == parent.hash
     assert (child.perturb(images, 426).int() - parent.perturb(images, 426)).abs().max() <= 1
+
+
+@given(st.integers(0, 111), st.integers(0, 111))
+def test_a_tiles_object_is_placed_whole_wherever_it_formed(row, column):
+    bank, tile = TileBank(torch.zeros(1, 512), 112, one_hot=True), torch.zeros(3, 112, 112)
+    tile[:, :60, :80] = torch.rand(3, 60, 80, generator=torch.Generator().manual_seed(0)) + 1
+    bank.entries.data[0, : tile.numel()] = tile.roll((row, column), (1, 2)).flatten()
+    bank.place(224)
+    placed = bank.placed(torch.tensor([0]))[0]
+    assert placed[:, 20:-20, 10:-10].count_nonzero() == placed.count_nonzero() == tile.count_nonzero()
 
 
 def test_a_new_class_starts_from_the_class_that_its_text_is_closest_to():

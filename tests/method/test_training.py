@@ -21,6 +21,7 @@ from cgnc.losses import logit
 from cgnc.masks import patch_mask
 from cgnc.models import ModelSpec
 from cgnc.recipe import PRESETS, Budget, Hardness
+from cgnc.softening import SoftReLUs
 from cgnc.training import Diverged, Training
 from tests.support import RESNET, batch, random_generator
 
@@ -55,7 +56,7 @@ def test_mft_shows_the_surrogate_nine_clean_patches_of_49_in_each_view(monkeypat
     surrogate, seen = Classifier(RESNET).tuned(low_precision=True), []
     logits = views.View.logits
     monkeypatch.setattr(
-        views.View, "logits", lambda view, shown, model: seen.append(shown - view.images) or logits(view, shown, model)
+        views.View, "logits", lambda view, shown, *rest: seen.append(shown - view.images) or logits(view, shown, *rest)
     )
     grey = torch.full((2, 3, 256, 256), 128, dtype=torch.uint8)
     recipe = replace(PRESETS["paper"].finetune, batch=2)
@@ -136,6 +137,40 @@ def test_a_view_moves_a_tile_as_far_among_many_classes_as_among_few():
         return weight.item()
 
     assert moved(320) == pytest.approx(moved(16), rel=0.15)
+
+
+def test_training_ends_with_the_tile_placed(surrogate):
+    generator = fresh("fast")
+    list(Training(generator, [surrogate], replace(PRESETS["fast"].train, batch=2), Budget(steps=2)).run(stream(2)))
+    places = generator.network.bank.places.clone()
+    generator.network.settle()
+    assert places.any() and torch.equal(places, generator.network.bank.places)
+
+
+def test_a_small_eps_trains_as_16_does_and_keeps_its_own_bound(surrogate):
+    made = {}
+    for eps in (8, 16, 24):
+        made[eps] = generator = fresh("fast")
+        generator.description = replace(generator.description, eps=eps)
+        list(Training(generator, [surrogate], replace(PRESETS["fast"].train, batch=2), Budget(steps=2)).run(stream(2)))
+    images = batch(1, 32)
+    small, usual, large = (generator.perturb(images, 150, 8) for generator in made.values())
+    assert torch.equal(small, usual) and not torch.equal(usual, large)
+    assert torch.equal(made[8].perturb(images, 150), small)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_soft_relus_change_only_the_gradient_of_deep_maps(inplace):
+    def through(side):
+        x = torch.tensor([-3.0, -0.1, 0.1, 3.0]).view(1, 1, 2, 2).requires_grad_()
+        given = x.clone()
+        with SoftReLUs(0.33, side):
+            result = nn.ReLU(inplace)(given)
+        assert torch.equal(result, x.relu()) and torch.equal(given, result) == inplace
+        return torch.autograd.grad(result.sum(), x)[0].flatten().tolist()
+
+    assert through(side=16) == [0, 0, 1, 1]
+    assert through(side=32) == pytest.approx([0, 0.45, 0.55, 1], abs=0.01)
 
 
 def test_a_loss_that_is_not_finite_stops_before_any_checkpoint(surrogate):
