@@ -21,7 +21,7 @@ from pipeline.models import DEFAULT_SURROGATE
 from pipeline.sources.discover import discover
 from pipeline.sources.stream import Photos, Position
 
-SHORT, LONG, SECOND_STAGE = 3, 30, 5
+SHORT, LONG, LONGEST, SHORT_MFT = 3, 30, 120, 5
 """Minutes."""
 TRANSFORMER, OTHER_TRANSFORMER = "deit_tiny_patch16_224.fb_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k"
 C200_STEPS, ALL_STEPS = 1500, 3000
@@ -68,32 +68,37 @@ class Measure:
         for other in datasets[1:]:
             print(*pipeline.stats([other, datasets[0]], by="none", compare="dataset").to_pylist(), flush=True)
 
-    def long(self):
-        parent = self.learn("train", "long", minutes=LONG)
-        masked = self.learn("finetune", "mft", generator=parent, minutes=SECOND_STAGE)
-        self.score("n8", [masked, parent], targets_per_image=4)
+    def trained(self, minutes):
+        return self.learn("train", f"{minutes}-minutes", minutes=minutes)
 
-    def controls(self):
-        parent = self.learn("train", "long", minutes=LONG)
-        masked = self.learn("finetune", "mft", generator=parent, minutes=SECOND_STAGE)
-        unmasked = self.learn("finetune", "unmasked", generator=parent, minutes=SECOND_STAGE, mask_ratio=0)
-        # The second stage's own recipe, on all classes at once.
-        whole = pipeline.load_generator(parent)
-        more = self.learn_here("more", [whole], PRESETS["fast"].finetune, Budget(seconds=60 * SECOND_STAGE))
-        self.score("n8", [masked, unmasked, more], targets_per_image=4)
+    def tuned(self, minutes=LONG, name="mft", **options):
+        return self.learn("finetune", f"{name}-{minutes}", generator=self.trained(LONG), minutes=minutes, **options)
 
     def short(self):
-        self.score("n8", [self.learn("train", f"{n}-minutes", minutes=n) for n in (SHORT, 1)], targets_per_image=2)
+        self.score("n8", [self.trained(SHORT), self.trained(1)], targets_per_image=2)
+
+    def long(self):
+        self.score("n8", [self.trained(LONG)], targets_per_image=4)
+
+    def longest(self):
+        self.score("n8", [self.trained(LONGEST), self.trained(LONG)], targets_per_image=4)
+
+    def mft(self):
+        self.score("n8", [self.tuned(), self.trained(LONG), self.tuned(SHORT_MFT)], targets_per_image=4)
+
+    def controls(self):
+        # The second stage's own recipe, on all classes at once.
+        whole = pipeline.load_generator(self.trained(LONG))
+        more = self.learn_here("more", [whole], PRESETS["fast"].finetune, Budget(seconds=60 * LONG))
+        self.score("n8", [self.tuned(), self.tuned(name="unmasked", mask_ratio=0), more], targets_per_image=4)
 
     def eps8(self):
         """`train --eps 8` gives the weights that eps 16 does, so only the samples' bound is changed."""
-        parent = self.learn("train", "long", minutes=LONG)
-        masked = self.learn("finetune", "mft", generator=parent, minutes=SECOND_STAGE)
-        self.score("at-8", [masked, parent], targets_per_image=2, eps=8)
+        self.score("at-8", [self.tuned(), self.trained(LONG)], targets_per_image=2, eps=8)
 
     def ensemble(self):
         both = self.learn("train", "ensemble", minutes=SHORT, surrogates=f"{DEFAULT_SURROGATE},{TRANSFORMER}")
-        trained = [both, self.learn("train", f"{SHORT}-minutes", minutes=SHORT)]
+        trained = [both, self.trained(SHORT)]
         self.score("n8", trained, targets_per_image=2)
         self.score("vit", trained, [OTHER_TRANSFORMER], targets_per_image=2)
 
@@ -120,7 +125,7 @@ class Measure:
         self.score("all", [trained], memory=True, targets_per_image=5)
 
 
-PARTS = ["long", "controls", "short", "eps8", "ensemble", "c200", "apart", "all"]
+PARTS = ["short", "long", "longest", "mft", "controls", "eps8", "ensemble", "c200", "apart", "all"]
 
 if __name__ == "__main__":
     if len(sys.argv) < 4 or set(sys.argv[4:]) - set(PARTS):
