@@ -171,11 +171,11 @@ def publish(url: str, content: bytes | Path, replace: bool = True) -> bool:
 
 
 @contextmanager
-def drafted(url: str, replace: bool = True) -> Iterator[Path]:
+def drafted(url: str) -> Iterator[Path]:
     """A path to write to, for a file that should not be held in memory. It is published if the block ends well."""
     with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
         yield (draft := Path(folder, "draft"))
-        publish(url, draft, replace)
+        publish(url, draft)
 
 
 def _publish_local(path: Path, content: bytes | Path, replace: bool) -> bool:
