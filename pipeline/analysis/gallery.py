@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet as pq
 from PIL import Image
 
+from pipeline import storage
 from pipeline.analysis.sql import connect, scan
 from pipeline.dataset.layout import Dataset, unit_of
-from pipeline.dataset.row_groups import row_groups
 from pipeline.sources.images import Pixels, decode_stored
 
 EXAMPLES = 12
@@ -75,13 +76,18 @@ def shown(candidates: list[Example]) -> list[Example]:
 
 def _images(dataset: Dataset, table: str, units: list[str], column: str, wanted: set[str]) -> dict[str, Pixels]:
     """Reads only the row groups that hold one of `wanted`."""
-    return {
-        row[column]: decode_stored(row["image"]["bytes"])
-        for group in row_groups(dataset, [table], units)
-        if any(row[column] in wanted for row in group.read([column]))
-        for row in group.read([column, "image"])
-        if row[column] in wanted
-    }
+    found: dict[str, Pixels] = {}
+    for unit in units:
+        with storage.opened(dataset.file(table, unit), cache_type="none") as raw:
+            file = pq.ParquetFile(raw)
+            for group in range(file.num_row_groups):
+                ids = file.read_row_group(group, [column])[column].to_pylist()
+                if wanted.intersection(ids):
+                    cells = file.read_row_group(group, ["image"])["image"]
+                    found |= {
+                        one: decode_stored(cell["bytes"].as_py()) for one, cell in zip(ids, cells) if one in wanted
+                    }
+    return found
 
 
 def _picture(pixels: Pixels) -> bytes:

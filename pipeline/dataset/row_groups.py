@@ -31,8 +31,8 @@ class RowGroup(NamedTuple):
             )
 
 
-def row_groups(dataset: Dataset, tables: Sequence[str], units: Sequence[str] | None = None) -> list[RowGroup]:
-    """Of `samples` or `sources`, in a fixed order, from the footers alone. By default, of all units."""
+def row_groups(dataset: Dataset, tables: Sequence[str]) -> list[RowGroup]:
+    """Of `samples` or `sources`, in a fixed order, from the footers alone."""
 
     def of_file(table: str, unit: str) -> list[RowGroup]:
         meta = footer(url := dataset.file(table, unit))
@@ -52,5 +52,5 @@ def row_groups(dataset: Dataset, tables: Sequence[str], units: Sequence[str] | N
             for number, (group, first) in enumerate(zip(groups, firsts))
         ]
 
-    files = [(table, unit) for table in tables for unit in (dataset.names(table) if units is None else units)]
+    files = [(table, unit) for table in tables for unit in dataset.names(table)]
     return [group for groups in storage.in_parallel(lambda file: of_file(*file), files) for group in groups]
