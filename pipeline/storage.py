@@ -123,11 +123,15 @@ def download(url: str, to: Path) -> Path:
     return to
 
 
+def local_copy(url: str, draft: Path) -> Path:
+    return Path(url) if is_local(url) else download(url, draft)
+
+
 @contextmanager
 def on_disk(url: str) -> Iterator[Path]:
     """The file itself, or a copy with the same suffix that lasts as long as the block."""
     with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
-        yield Path(url) if is_local(url) else download(url, Path(folder, "copy" + Path(url).suffix))
+        yield local_copy(url, Path(folder, "copy" + Path(url).suffix))
 
 
 @retrying

@@ -52,11 +52,7 @@ def publish_table(url: str, schema: pa.Schema, chunks: Iterable[dict[str, Any]],
                 writer.write_table(rows, _IMAGE_ROWS_PER_GROUP if "image" in schema.names else None)
         writer.add_key_value_metadata({DIGEST: str(digest)})
     ours = storage.publish(url, draft, replace=False)
-    return draft if ours and not storage.is_local(url) else local_copy(url, draft)
-
-
-def local_copy(url: str, draft: Path) -> Path:
-    return Path(url) if storage.is_local(url) else storage.download(url, draft)
+    return draft if ours and not storage.is_local(url) else storage.local_copy(url, draft)
 
 
 def image_cells(images: list[bytes], names: list[str]) -> pa.StructArray:

@@ -116,7 +116,7 @@ class _UnitCheck:
         if name not in self.present[table]:
             return
         with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
-            path = files.local_copy(self.dataset.file(table, name), Path(folder, table))
+            path = storage.local_copy(self.dataset.file(table, name), Path(folder, table))
             digest = files.RowDigest()
             try:
                 for rows in files.batches(path, 100 if "image" in SCHEMAS[table].names else 10_000):

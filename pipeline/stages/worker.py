@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cgnc.generator import Generator
+from pipeline import storage
 from pipeline.dataset import files
 from pipeline.dataset.identity import source_id
 from pipeline.dataset.layout import Dataset, footer
@@ -71,7 +72,7 @@ class Worker:
                 samples = publish("samples", self._samples(unit, sources, (lambda _: None) if unit.pairs else advance))
             else:
                 sources, samples = (
-                    files.local_copy(self.dataset.file(t, unit.name), scratch / t) for t in ("sources", "samples")
+                    storage.local_copy(self.dataset.file(t, unit.name), scratch / t) for t in ("sources", "samples")
                 )
                 self.job.tally.expect.remote(unit.name, footer(str(samples)).num_rows)
             if unit.pairs:
