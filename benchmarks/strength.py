@@ -86,11 +86,15 @@ class Measure:
     def mft(self):
         self.score("n8", [self.tuned(), self.trained(LONG), self.tuned(SHORT_MFT)], targets_per_image=4)
 
-    def controls(self):
-        # The second stage's own recipe, on all classes at once.
+    def more(self):
+        """The second stage's own recipe and time, on all classes at once."""
         whole = pipeline.load_generator(self.trained(LONG))
         more = self.learn_here("more", [whole], PRESETS["fast"].finetune, Budget(seconds=60 * LONG))
-        self.score("n8", [self.tuned(), self.tuned(name="unmasked", mask_ratio=0), more], targets_per_image=4)
+        self.score("n8", [more, self.trained(LONG), self.tuned()], targets_per_image=4)
+
+    def unmasked(self):
+        plain = self.tuned(SHORT_MFT, "unmasked", mask_ratio=0)
+        self.score("n8", [plain, self.trained(LONG), self.tuned(SHORT_MFT)], targets_per_image=4)
 
     def eps8(self):
         """`train --eps 8` gives the weights that eps 16 does, so only the samples' bound is changed."""
@@ -125,7 +129,7 @@ class Measure:
         self.score("all", [trained], memory=True, targets_per_image=5)
 
 
-PARTS = ["short", "long", "longest", "mft", "controls", "eps8", "ensemble", "c200", "apart", "all"]
+PARTS = ["short", "long", "longest", "mft", "more", "unmasked", "eps8", "ensemble", "c200", "apart", "all"]
 
 if __name__ == "__main__":
     if len(sys.argv) < 4 or set(sys.argv[4:]) - set(PARTS):
