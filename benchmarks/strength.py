@@ -93,8 +93,8 @@ class Measure:
         self.score("n8", [more, self.trained(LONG), self.tuned()], targets_per_image=4)
 
     def unmasked(self):
-        plain = self.tuned(SHORT_MFT, "unmasked", mask_ratio=0)
-        self.score("n8", [plain, self.trained(LONG), self.tuned(SHORT_MFT)], targets_per_image=4)
+        plain = self.tuned(name="unmasked", mask_ratio=0)
+        self.score("n8", [plain, self.trained(LONG), self.tuned()], targets_per_image=4)
 
     def eps8(self):
         """`train --eps 8` gives the weights that eps 16 does, so only the samples' bound is changed."""

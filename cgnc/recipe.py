@@ -1,5 +1,6 @@
 """How a generator is trained. A preset is data: every one runs through the same loop."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -71,6 +72,8 @@ class Recipe:
     """Of the gradient of the surrogate's deep ReLUs. 0 is their true gradient."""
     least_eps: int = 0
     """A generator with a smaller eps trains at this one. In 255ths."""
+    most_steps: int = 0
+    """The schedule ends after so many steps, and a second recipe gets the rest of the budget. 0 is no limit."""
 
     def __post_init__(self) -> None:
         checks = {
@@ -82,6 +85,7 @@ class Recipe:
             "zoom must rise, within 0.25 to 4": 0.25 <= self.zoom[0] <= self.zoom[1] <= 4,
             "softness must be from 0 to 1": 0 <= self.softness <= 1,
             "least_eps must be from 0 to 255": 0 <= self.least_eps <= 255,
+            "most_steps must not be below 0": self.most_steps >= 0,
             "views must not be empty": bool(self.views),
         }
         if broken := [rule for rule, holds in checks.items() if not holds]:
@@ -89,6 +93,10 @@ class Recipe:
 
     def rate_at(self, progress: float) -> float:
         return min(1, (1 - progress) / self.decay_share) if self.decay_share else 1
+
+    def last_step(self, classes: int) -> float:
+        """`most_steps` is for two views of a class in each batch. Classes that are drawn less often get longer."""
+        return max(self.most_steps, self.most_steps * 2 * classes // self.batch) or math.inf
 
     def hardness_at(self, progress: float, views_per_class: float) -> Hardness:
         """A run that gives each class few views stops short of full hardness, under which it would learn nothing."""
@@ -125,6 +133,7 @@ _FAST = Recipe(
     zoom=(0.8, 1.5),
     warp=0.15,
     least_eps=16,
+    most_steps=12_000,
 )
 _FAST_MFT = replace(
     _FAST,
@@ -138,6 +147,7 @@ _FAST_MFT = replace(
     contrast=(1.15, 1.15),
     zoom=(0.65, 1.5),
     softness=0.33,
+    most_steps=0,
 )
 _FAST_PRESET = Preset("fast", _FAST, _FAST_MFT, Budget(seconds=600), Budget(steps=500))
 _ONE_VIEW = Recipe(views=("centre",))

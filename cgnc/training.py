@@ -38,7 +38,9 @@ class State:
     step_seconds: float = 0.0
     """The part of `seconds` that was not spent waiting for photos, scoring or saving. A GPU's work may spill over."""
     progress: float = 0.0
-    """Through the schedule, from 0 to 1."""
+    """Through the budget, from 0 to 1."""
+    handover: float | None = None
+    """The progress at which the second recipe took over."""
     loss: float | None = None
     held_out: float | None = None
     """Latest targeted success of the held-out photos, on the surrogates."""
@@ -51,6 +53,7 @@ class Training:
     """Trains `generator` in place, on the surrogates' device.
 
     With `workers` above 1, each rank of the default process group passes its own `rows` of every global batch.
+    `later` gets what is left of the budget after `recipe.most_steps`, and keeps the batch, views, loss and betas.
 
         surrogate = Classifier("resnet50.tv_in1k").tuned(low_precision=True)
         training = Training(generator, [surrogate], PRESETS["fast"].train, Budget(steps=500))
@@ -68,6 +71,7 @@ class Training:
         rank: int = 0,
         workers: int = 1,
         loss: Loss | None = None,
+        later: Recipe | None = None,
     ) -> None:
         self.generator, self.surrogates, self.recipe, self.budget = generator, surrogates, recipe, budget
         self.seed, self.rank, self.workers = seed, rank, workers
@@ -78,7 +82,8 @@ class Training:
         self.targets = torch.tensor(generator.description.targets)
         groups = self.network.parameter_groups(recipe)
         self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True)
-        self._rates = [group["lr"] for group in groups]
+        self.later = later and replace(later, batch=recipe.batch, views=recipe.views)
+        self._last_step = recipe.last_step(len(self.targets)) if later else math.inf
         self.state = State()
 
     def run(self, batches: Iterator[tuple[Tensor, Any]], held_out: Tensor | None = None) -> Iterator[State]:
@@ -96,6 +101,9 @@ class Training:
             state.step_seconds += time.perf_counter() - began
             state.step, state.seconds = state.step + 1, self._agreed(time.monotonic() - started)
             state.progress = self.budget.progress(state.step, state.seconds)
+            if state.step == self._last_step:
+                state.handover = state.progress
+                self.optimiser.state.clear()  # The second recipe's gradients are of another size.
             scoring = self._scoring_is_due(held_out)
             if scoring or state.seconds - reported >= REPORT_SECONDS:
                 # The only place where the host waits for a GPU.
@@ -132,10 +140,17 @@ class Training:
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         self.state = State(**state)
 
+    def _scheduled(self) -> tuple[Recipe, float]:
+        """The recipe in force, and the progress through its own schedule."""
+        state = self.state
+        if self.later and state.handover is not None:
+            return self.later, (state.progress - state.handover) / (1 - state.handover)
+        return self.recipe, max(state.progress, state.step / self._last_step)
+
     def _step(self, photos: Tensor) -> Tensor:
-        recipe, progress, own = self.recipe, self.state.progress, self.generator.description
-        for group, rate in zip(self.optimiser.param_groups, self._rates):
-            group["lr"] = rate * recipe.rate_at(progress)
+        (recipe, progress), own = self._scheduled(), self.generator.description
+        for group, full in zip(self.optimiser.param_groups, self.network.parameter_groups(recipe)):
+            group |= full | {"lr": full["lr"] * recipe.rate_at(progress)}
         hardness = recipe.hardness_at(progress, self.views_seen / len(self.targets))
         slots = self._slots()[self.rows]
         targets = upload(self.targets[slots], self.device)

@@ -101,10 +101,11 @@ class Fitter:
         metrics: str | None = None,
         rank: int = 0,
         workers: int = 1,
+        later: Recipe | None = None,
     ) -> None:
         """Train in place, from `checkpoint` if it is there. `tell` hears the progress, and a line about it."""
         loss = self._loss(generator, recipe)
-        training = Training(generator, self.classifiers, recipe, budget, self.seed, rank, workers, loss)
+        training = Training(generator, self.classifiers, recipe, budget, self.seed, rank, workers, loss, later)
         if storage.exists(checkpoint):
             with storage.on_disk(checkpoint) as file:
                 training.resume(file, storage.redacted(checkpoint))

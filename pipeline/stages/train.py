@@ -67,6 +67,8 @@ class _Job:
     config: TrainConfig
     description: Description
     recipe: Recipe
+    later: Recipe
+    """For the budget that is left after `recipe.most_steps`."""
     budget: Budget
     shards: list[Shard]
     surrogates: list[CheckedModel]
@@ -96,7 +98,7 @@ class _Job:
         generator = Generator.create(self.description, seed, self.embeddings)
         fitter = fitting.Fitter(self.shards, self.surrogates, self.description.size, seed, seconds, tally)
         tell, metrics = partial(tally.update.remote, self.out), storage.join(self.out, "metrics.jsonl")
-        fitter.fit(generator, self.recipe, self.budget, self.checkpoint, tell, metrics, rank, workers)
+        fitter.fit(generator, self.recipe, self.budget, self.checkpoint, tell, metrics, rank, workers, self.later)
         if rank == 0:
             # A dataset may already be made of another job's result, so that is never replaced.
             storage.publish(self.result, generator.to_bytes(), replace=False)
@@ -104,7 +106,7 @@ class _Job:
 
 def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: TrainConfig) -> _Job:
     preset = fitting.preset_named(config.preset)
-    recipe = fitting.changed(preset.train, config.recipe)
+    recipe, later = (fitting.changed(own, config.recipe) for own in (preset.train, preset.finetune))
     if config.workers > recipe.batch:
         raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
     shards = find(None)
@@ -134,7 +136,7 @@ def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: Tra
     )
     if recipe.loss == "distribution":
         shards = find(Labelling(classes))
-    job = _Job(out, config, description, recipe, budget, shards, surrogates)
+    job = _Job(out, config, description, recipe, later, budget, shards, surrogates)
     check_folder(out, job.settings)
     return job
 

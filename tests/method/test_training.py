@@ -109,12 +109,36 @@ def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch, tmp_pat
     assert resumed.generator.hash == unbroken.generator.hash != fresh(name).hash
 
 
-def test_minutes_fit_the_whole_schedule_into_the_time(surrogate, monkeypatch):
+def two_stages(surrogate, most_steps, budget):
+    """Two classes in a batch of 2, so that the first stage takes twice `most_steps`."""
+    recipe = replace(PRESETS["fast"].train, batch=2, most_steps=most_steps)
+    return Training(fresh("fast"), [surrogate], recipe, budget, later=PRESETS["fast"].finetune)
+
+
+@pytest.mark.parametrize(
+    ("most_steps", "expected"),
+    [
+        (0, [100, 100, 100, 100, 100, 100, 80, 60, 40, 20]),
+        (5, [100, 100, 100, 100, 100, 100, 80, 60, 40, 20]),
+        (3, [100, 100, 100, 100, 200 / 3, 100 / 3, 40, 30, 20, 10]),
+    ],
+)
+def test_minutes_fit_each_whole_schedule_into_the_time(most_steps, expected, surrogate, monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(training, "time", type("Clock", (), {"monotonic": lambda: next(clock), "perf_counter": float}))
-    run = Training(fresh("fast"), [surrogate], replace(PRESETS["fast"].train, batch=2), Budget(seconds=10))
-    rates = [run.optimiser.param_groups[1]["lr"] / run.recipe.learning_rate for _ in run.run(stream(2))]
-    assert rates == pytest.approx([1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4, 0.2])
+    run = two_stages(surrogate, most_steps, Budget(seconds=10))
+    assert [1000 * run.optimiser.param_groups[1]["lr"] for _ in run.run(stream(2))] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_run_resumes_before_at_and_after_the_handover(step, surrogate, monkeypatch, tmp_path):
+    monkeypatch.setattr(training, "REPORT_SECONDS", 0)
+    unbroken, resumed = (two_stages(surrogate, 1, Budget(steps=4)) for _ in range(2))
+    for state in unbroken.run(stream(2)):
+        unbroken.checkpoint(tmp_path / str(state.step))
+    resumed.resume(tmp_path / str(step), "checkpoint")
+    *_, end = resumed.run(stream(2))
+    assert (end.handover, resumed.generator.hash) == (0.5, unbroken.generator.hash)
 
 
 @given(st.floats(0, 1), st.integers(1, 100_000))

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import cgnc
 import pipeline
 from cgnc.errors import InputError, JobError
+from cgnc.recipe import PRESETS
 from pipeline import storage
 from pipeline.resources import Node, Workers, fit
 from tests.support import RESNET, batch, encoded, random_generator, table, write, write_shards
@@ -45,6 +46,16 @@ def test_two_workers_stay_in_step_and_give_one_usable_generator(embedded, bucket
     assert pipeline.train(shards, f"{bucket}/out", **options) == result
     with pytest.raises(InputError, match="eps: was 16, now 8"):
         pipeline.train(shards, f"{bucket}/out", eps=8, **options)
+
+
+def test_a_long_run_goes_on_with_the_recipe_of_fine_tuning(embedded, inputs, small, tmp_path):
+    def weights(steps):
+        options = {"surrogates": small, "targets": "swing", "recipe": {"batch": 2, "most_steps": 2}}
+        return pipeline.train(inputs / "shards", tmp_path / str(steps), steps=steps, **options)["generator"]
+
+    formed, further = (cgnc.load(weights(steps)).network.bank.entries for steps in (2, 3))
+    # Adam's first step moves a weight by at most the learning rate.
+    assert (further - formed).abs().max().item() == pytest.approx(PRESETS["fast"].finetune.learning_rate, rel=0.02)
 
 
 def test_200_classes_finish_though_one_fails_and_the_rerun_does_that_one(embedded, inputs, small, tmp_path):
