@@ -94,9 +94,12 @@ class Recipe:
     def rate_at(self, progress: float) -> float:
         return min(1, (1 - progress) / self.decay_share) if self.decay_share else 1
 
+    def rarity(self, classes: int) -> float:
+        """The steps in which a class gets two views, and at least 1. `most_steps` and the tiles' rate assume 1."""
+        return max(1, 2 * classes / self.batch)
+
     def last_step(self, classes: int) -> float:
-        """`most_steps` is for two views of a class in each batch. Classes that are drawn less often get longer."""
-        return max(self.most_steps, self.most_steps * 2 * classes // self.batch) or math.inf
+        return round(self.most_steps * self.rarity(classes)) or math.inf
 
     def hardness_at(self, progress: float, views_per_class: float) -> Hardness:
         """A run that gives each class few views stops short of full hardness, under which it would learn nothing."""

@@ -131,7 +131,7 @@ class FastNetwork(Network):
     def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
         (whole,) = super().parameter_groups(recipe)
         # Adam gives a rare gradient a long step. This keeps a tile's step per view what it is at two views a batch.
-        pace = min(1, recipe.batch / (2 * len(self.text))) ** 0.5
+        pace = recipe.rarity(len(self.text)) ** -0.5
         # Decay keeps the tiles out of tanh's flat ends, where they would stop learning.
         return [
             {"params": [self.bank.entries], "lr": whole["lr"] * pace, "weight_decay": whole["weight_decay"] / pace},
