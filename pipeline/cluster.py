@@ -34,7 +34,13 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_ONE_MACHINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # Nothing drains the only node, and the watcher is a process of 0.1 GiB.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+}
 _PACKAGE_ROOT = Path(__file__).parents[1]
 _embedded = False
 
@@ -75,7 +81,7 @@ class Connection(ExitStack):
 def _connected(address: str | None) -> Iterator[None]:
     global _embedded
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _QUIET if address else _QUIET | _LOOPBACK))
+        stack.enter_context(patch.dict(os.environ, _QUIET if address else _QUIET | _ONE_MACHINE))
         import ray
 
         stack.enter_context(_quiet_logs())

@@ -24,7 +24,8 @@ from pipeline.sources.reader import read_shard
 SHARDS_AT_ONCE = 8
 MAX_HELD_OUT = 32
 _FILES_PER_SHARD = 256
-_CACHE_BYTES = 512 << 20
+_CACHE_BYTES = 256 << 20
+"""Of decoded photos: about 1400 at 224 px. Any larger set fills it, and is decoded again in each epoch."""
 _BATCHES_AHEAD = 4
 
 

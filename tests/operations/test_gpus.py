@@ -7,7 +7,7 @@ from tests.support import ROOT, table
 SCRIPT = """
 import functools, os, sys
 from pipeline import cluster, generate
-os.environ.update(cluster._LOOPBACK)
+os.environ.update(cluster._ONE_MACHINE)
 import ray
 ray.init = functools.partial(ray.init, num_gpus=1)
 generate(sys.argv[1], sys.argv[2], generator=sys.argv[3], victims="none", workers=2)
