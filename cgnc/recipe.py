@@ -101,6 +101,11 @@ class Recipe:
     def last_step(self, classes: int) -> float:
         return round(self.most_steps * self.rarity(classes)) or math.inf
 
+    def followed_by(self, other: "Recipe") -> "Recipe | None":
+        """`other` as it runs after `most_steps`, where there is such a limit: some fields hold for a whole run."""
+        kept: dict[str, Any] = {name: getattr(self, name) for name in ("batch", "views", "loss", "betas")}
+        return replace(other, most_steps=0, **kept) if self.most_steps else None
+
     def hardness_at(self, progress: float, views_per_class: float) -> Hardness:
         """A run that gives each class few views stops short of full hardness, under which it would learn nothing."""
         if not self.warm_share:

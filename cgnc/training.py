@@ -82,7 +82,7 @@ class Training:
         self.targets = torch.tensor(generator.description.targets)
         groups = self.network.parameter_groups(recipe)
         self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True)
-        self.later = later and replace(later, batch=recipe.batch, views=recipe.views)
+        self.later = later and recipe.followed_by(later)
         self._last_step = recipe.last_step(len(self.targets)) if later else math.inf
         self.state = State()
 

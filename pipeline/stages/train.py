@@ -67,7 +67,7 @@ class _Job:
     config: TrainConfig
     description: Description
     recipe: Recipe
-    later: Recipe
+    later: Recipe | None
     """For the budget that is left after `recipe.most_steps`."""
     budget: Budget
     shards: list[Shard]
@@ -106,7 +106,8 @@ class _Job:
 
 def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: TrainConfig) -> _Job:
     preset = fitting.preset_named(config.preset)
-    recipe, later = (fitting.changed(own, config.recipe) for own in (preset.train, preset.finetune))
+    recipe = fitting.changed(preset.train, config.recipe)
+    later = recipe.followed_by(fitting.changed(preset.finetune, config.recipe))
     if config.workers > recipe.batch:
         raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
     shards = find(None)
@@ -132,7 +133,8 @@ def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: Tra
         size=size,
         options=preset.options | ({"size": size} if preset.architecture == "fast" else {}),
         surrogates=fitting.surrogate_hashes(surrogates),
-        recipe={"preset": config.preset, "seed": config.seed, **asdict(budget), **asdict(recipe)},
+        recipe={"preset": config.preset, "seed": config.seed, **asdict(budget), **asdict(recipe)}
+        | ({"later": asdict(later)} if later else {}),
     )
     if recipe.loss == "distribution":
         shards = find(Labelling(classes))

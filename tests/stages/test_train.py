@@ -49,13 +49,16 @@ def test_two_workers_stay_in_step_and_give_one_usable_generator(embedded, bucket
 
 
 def test_a_long_run_goes_on_with_the_recipe_of_fine_tuning(embedded, inputs, small, tmp_path):
-    def weights(steps):
+    def trained(steps):
         options = {"surrogates": small, "targets": "swing", "recipe": {"batch": 2, "most_steps": 2}}
-        return pipeline.train(inputs / "shards", tmp_path / str(steps), steps=steps, **options)["generator"]
+        return cgnc.load(pipeline.train(inputs / "shards", tmp_path / str(steps), steps=steps, **options)["generator"])
 
-    formed, further = (cgnc.load(weights(steps)).network.bank.entries for steps in (2, 3))
+    formed, further = trained(2), trained(3)
+    moved = (further.network.bank.entries - formed.network.bank.entries).abs().max().item()
+    later = further.description.recipe["later"]
+    assert (later["batch"], later["learning_rate"]) == (2, PRESETS["fast"].finetune.learning_rate)
     # Adam's first step moves a weight by at most the learning rate.
-    assert (further - formed).abs().max().item() == pytest.approx(PRESETS["fast"].finetune.learning_rate, rel=0.02)
+    assert moved == pytest.approx(later["learning_rate"], rel=0.02)
 
 
 def test_200_classes_finish_though_one_fails_and_the_rerun_does_that_one(embedded, inputs, small, tmp_path):
