@@ -109,7 +109,9 @@ class Classifier:
         return floor.scatter_reduce(1, columns, logits, "amax", include_self=False)
 
     def batch_size(self, images: Tensor) -> int:
-        return batch_size(self.device, max(images.shape[2:].numel(), (self.model.size or 0) ** 2), on_cpu=8)
+        pixels = max(images.shape[2:].numel(), (self.model.size or 0) ** 2)
+        # In fp32, 8 images are no faster than 4, and VGG-16's activations take 0.4 GiB more.
+        return batch_size(self.device, pixels, on_cpu=4 if self.dtype == torch.float32 else 8)
 
     @torch.no_grad()
     def score(self, images: Tensor, targets: Tensor) -> Scores:
