@@ -175,6 +175,10 @@ class Generator:
         network.load_state_dict(tensors)
         return cls(description, network.eval())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it as its file, for DataLoader workers. Neither the copy for inference nor a spectral norm pickles."""
+        return _unpickled, (self.to_bytes(), self.device)
+
     @cached_property
     def _frozen(self) -> networks.Network:
         return self.network.frozen()
@@ -202,6 +206,10 @@ class Generator:
                 raise InputError(f"This generator was not trained for {own.classes.names[index]!r}. It has {listed}.")
             slots[target] = own.targets.index(index)
         return torch.tensor([slots[target] for target in wanted], dtype=torch.long)
+
+
+def _unpickled(data: bytes, device: torch.device) -> Generator:
+    return Generator.from_bytes(data, "The pickled generator").to(device)
 
 
 def require_pixels(images: Any, eps: int) -> None:

@@ -7,7 +7,8 @@ from hypothesis import settings
 import pipeline
 from pipeline.cluster import Connection
 from tests import s3
-from tests.support import RESNET, random_generator, write_shards
+from tests.support import RESNET, write_shards
+from tests.untrained import random_generator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -19,15 +19,12 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from cgnc.classes import imagenet
-from cgnc.generator import Description, Generator
 from pipeline import storage
 from schemas.tables import SCHEMAS
 
 ROOT = Path(__file__).parents[1]
 CGNC = str(Path(sys.executable).with_name("cgnc"))
 RESNET = "resnet18.tv_in1k"
-TARGETS = (150, 426, 843)
 
 
 def photo(number=0, size=(96, 80)):
@@ -81,20 +78,6 @@ def write_shards(folder, shards=2, each=5, first=0):
                 members[f"{number}.cls"] = str(label_of(number)).encode()
         write(f"{folder}/{shard:02d}.tar", tar_bytes(members))
     return str(folder)
-
-
-def random_generator(size=64, targets=TARGETS, architecture="fast", seed=0, **fields):
-    """Untrained, but with weights that make every part of the network count."""
-    options = {"size": size} if architecture == "fast" else {}
-    prompts = tuple(map(imagenet().prompt, targets))
-    fields = {"options": options, "surrogates": {RESNET: None}, "recipe": {"preset": architecture}} | fields
-    generator = Generator.create(Description(architecture, imagenet(), targets, prompts, size=size, **fields), seed)
-    random = torch.Generator().manual_seed(seed)
-    for name, parameter in generator.network.named_parameters():
-        if not parameter.any():
-            parameter.data.normal_(0, 0.7 if "bank" in name else 0.02, generator=random)
-    generator.network.settle()
-    return generator
 
 
 def authors_checkpoint():

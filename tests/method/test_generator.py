@@ -1,3 +1,4 @@
+import functools
 import weakref
 from types import SimpleNamespace
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import cgnc
 from cgnc.classes import Classes, imagenet
@@ -12,7 +14,8 @@ from cgnc.devices import batch_size
 from cgnc.errors import InputError
 from cgnc.generator import Generator
 from cgnc.networks.fast import TileBank
-from tests.support import TARGETS, batch, random_generator
+from tests.support import batch
+from tests.untrained import TARGETS, random_generator
 
 FAST = random_generator()
 
@@ -154,3 +157,13 @@ def test_a_change_of_weights_frees_the_copy_for_inference_at_once():
     copy = weakref.ref(generator._frozen)
     generator.weights_changed()
     assert copy() is None
+
+
+@pytest.mark.parametrize("architecture", ["fast", "paper"])
+def test_a_generator_that_has_run_still_works_in_a_dataloaders_worker(architecture):
+    """Python 3.14 pickles what a worker needs, where earlier versions forked."""
+    generator, images = random_generator(32, architecture=architecture), batch(2, 32)
+    attack = functools.partial(generator.perturb, targets=150)
+    expected = attack(images)
+    (made,) = DataLoader([images], batch_size=None, collate_fn=attack, num_workers=1)
+    assert (made.int() - expected).abs().max() <= 1 < (made.int() - images).abs().max()

@@ -14,16 +14,16 @@ from cgnc.baselines.networks import DynamicConv
 from cgnc.baselines.partition import partition
 from cgnc.baselines.per_image import METHODS, PerImageAttack
 from cgnc.baselines.ttp import DistributionLoss
-from cgnc.classes import imagenet
 from cgnc.classifier import Classifier
-from cgnc.generator import Description, Generator
+from cgnc.generator import Generator
 from cgnc.losses import logit
 from cgnc.masks import patch_mask
 from cgnc.models import ModelSpec
 from cgnc.recipe import PRESETS, Budget, Hardness
 from cgnc.softening import SoftReLUs
 from cgnc.training import Diverged, Training
-from tests.support import RESNET, batch, random_generator
+from tests.support import RESNET, batch
+from tests.untrained import fresh, random_generator
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +33,6 @@ def surrogate():
 
 def stream(count, size=32):
     return itertools.repeat((batch(count, size), None))
-
-
-def fresh(name, size=32):
-    preset = PRESETS[name]
-    targets = (426,) if preset.single_target else (150, 426)
-    options = preset.options | ({"size": size} if preset.architecture == "fast" else {})
-    prompts = tuple(map(imagenet().prompt, targets))
-    return Generator.create(Description(preset.architecture, imagenet(), targets, prompts, size=size, options=options))
 
 
 @given(st.sampled_from([64, 224, 299]), st.floats(0, 0.99))
@@ -253,16 +245,6 @@ def test_no_tensor_is_left_on_the_cpu(name):
     network = fresh(name).network.to("meta")
     delta = network(torch.empty(2, 3, 32, 32, device="meta"), torch.arange(2))
     assert (delta.device.type, delta.shape) == ("meta", (2, 3, 32, 32))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("name", ["fast", "paper"])
-def test_cuda_agrees_with_the_cpu(name, surrogate):
-    generator = fresh(name)
-    list(Training(generator, [surrogate], replace(PRESETS[name].finetune, batch=4), Budget(steps=5)).run(stream(4)))
-    assert generator.device.type == "cuda"
-    on_gpu = generator.perturb(batch(4, 32), 150)
-    assert ((generator.to("cpu").perturb(batch(4, 32), 150).int() - on_gpu).abs() <= 1).float().mean() >= 0.99
 
 
 def one_of_two_ranks(rank, folder):

@@ -32,7 +32,6 @@ from pipeline.stages.units import MAX_UNIT_BYTES, Unit, cut
 from schemas.configs import GenerateConfig
 from tests.support import (
     RESNET,
-    TARGETS,
     contents,
     encoded,
     label_of,
@@ -44,6 +43,7 @@ from tests.support import (
     write,
     write_shards,
 )
+from tests.untrained import TARGETS
 
 
 def plain_timm(name, images):

@@ -13,7 +13,8 @@ from cgnc.errors import InputError, JobError
 from cgnc.recipe import PRESETS
 from pipeline import storage
 from pipeline.resources import Node, Workers, fit
-from tests.support import RESNET, batch, encoded, random_generator, table, write, write_shards
+from tests.support import RESNET, batch, encoded, table, write, write_shards
+from tests.untrained import random_generator
 
 
 @pytest.fixture
