@@ -1,0 +1,50 @@
+"""Generators and a dataset that version 0.1.0 wrote. tests/data/README.md has the command."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import cgnc
+import pipeline
+from tests.support import RESNET, ROOT, contents, pixels, table, write_shards
+
+GENERATORS = {
+    "fast-dae7e8c85a": "train/generator.safetensors",
+    "fast-mft150-57f72ee3c8": "finetune/generators/150.safetensors",
+    "fast-mft952-7429f1c585": "finetune/generators/952.safetensors",
+}
+
+
+@pytest.fixture
+def run(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/data/format1.tar.xz", tmp_path)
+    return tmp_path / "run"
+
+
+def test_the_dataset_opens_whole(run):
+    counts = {name: len(rows) for name, rows in contents(run / "dataset").items()}
+    assert counts == {"sources": 4, "samples": 14, "transfers": 14, "skipped": 1}
+    assert pipeline.verify(run) == []
+    assert pipeline.sql(run, "SELECT count(*) AS n FROM transfers WHERE success").to_pylist() == [{"n": 10}]
+    assert sum(len(labels) for _, labels in pipeline.AdversarialDataset(run, batch_size=1)) == 10
+
+
+def test_the_generators_keep_their_hashes_and_make_the_stored_samples(run):
+    generators = {name: cgnc.load(run / file, "cpu") for name, file in GENERATORS.items()}
+    assert all(name.endswith(generator.hash[:10]) for name, generator in generators.items())
+    sources = {row["source_id"]: pixels(row["image"]) for row in table(run / "dataset", "sources")}
+    for row in table(run / "dataset", "samples"):
+        source = torch.tensor(sources[row["source_id"]]).permute(2, 0, 1)
+        (made,) = generators[row["generator"]].perturb(source[None], row["target"])
+        # They were made in fp32. A CPU with bf16 rounds some pixels the other way.
+        assert (np.abs(made.permute(1, 2, 0).int().numpy() - pixels(row["image"])) <= 1).mean() >= 0.99
+
+
+def test_a_new_shard_extends_the_dataset_and_leaves_its_files(embedded, run):
+    stored = {path: path.read_bytes() for path in run.rglob("*.parquet")}
+    shards = write_shards(run.parent / "shards", shards=1, each=1, first=2)
+    counts = pipeline.generate(shards, run / "dataset", generator=run, victims=RESNET)
+    assert (counts["sources"], counts["samples"], counts["transfers"]) == (5, 18, 18)
+    assert pipeline.verify(run) == [] and all(path.read_bytes() == content for path, content in stored.items())
