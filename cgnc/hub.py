@@ -2,13 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 from unittest.mock import patch
 
-T = TypeVar("T")
 
-
-def cached_first(load: Callable[[], T]) -> T:
+def cached_first[T](load: Callable[[], T]) -> T:
     """Only a model that is not cached goes to the network.
 
     The hub's client would ask about every cached file, from every worker, and could swap weights in mid-job.

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from importlib import metadata
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, CycloptsError, Parameter
@@ -15,6 +16,7 @@ from schemas import configs
 app = App(
     name="cgnc",
     help="Targeted adversarial datasets, for testing and hardening image classifiers.",
+    version=lambda: metadata.version("cgnc"),
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
     help_format="plaintext",

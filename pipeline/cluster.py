@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
@@ -31,7 +32,6 @@ _QUIET = {
     # Ray Data's own actors set off a warning at the level of an error, on every job.
     "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
 _ONE_MACHINE = {
@@ -55,14 +55,14 @@ class Connection(ExitStack):
     Commands that chain stages open one, and the stages' own then share it.
     """
 
-    _outermost: "Connection | None" = None
+    _outermost: Connection | None = None
 
     def __init__(self, address: str | None) -> None:
         super().__init__()
         self.address = address or os.environ.get("RAY_ADDRESS")
         self.started = False
 
-    def __enter__(self) -> "Connection":
+    def __enter__(self) -> Connection:
         if Connection._outermost is None:
             Connection._outermost = self
             self.callback(setattr, Connection, "_outermost", None)
@@ -82,13 +82,19 @@ def _connected(address: str | None) -> Iterator[None]:
     global _embedded
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, _QUIET if address else _QUIET | _ONE_MACHINE))
-        import ray
+        import ray.data
 
         stack.enter_context(_quiet_logs())
+        # Ray Data's default settings, which Ray Train reads too, set off its own deprecation warnings once.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            ray.data.DataContext.get_current()
         if ray.is_initialized():  # The caller's own Ray, which we leave running.
             yield
             return
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+        # Under `uv run`, Ray would upload the current directory and build each worker an environment from it.
+        # Its environment variable for this is read at import, which the caller may have done.
+        stack.enter_context(patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         # Ray keeps the first token that it reads, which would be the wrong one for the next connection.
         stack.callback(ray._raylet.AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(ray.shutdown)

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn, track
@@ -15,8 +15,6 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from cgnc.errors import InputError
 from pipeline import storage
 from schemas.manifest import Heartbeat
-
-T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 5
 DEAD_AFTER_SECONDS = 60
@@ -30,7 +28,7 @@ def say(message: str) -> None:
     console.print(storage.redacted(message))
 
 
-def counted(items: Iterable[T], command: str, total: int | None = None) -> Iterable[T]:
+def counted[T](items: Iterable[T], command: str, total: int | None = None) -> Iterable[T]:
     """A bar for work that runs in this process."""
     return track(items, command, total, console=console, transient=True, disable=not console.is_terminal)
 

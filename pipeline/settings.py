@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -11,12 +11,10 @@ from cgnc.errors import InputError, did_you_mean
 from pipeline import storage
 from schemas.configs import COMMANDS, Options
 
-T = TypeVar("T")
-C = TypeVar("C", bound=Options)
 _SETTINGS = ".cgnc/settings.json"
 
 
-def configure(kind: type[C], options: dict[str, Any]) -> C:
+def configure[C: Options](kind: type[C], options: dict[str, Any]) -> C:
     """Keywords win over the file that `config` names. In it, a [command] table wins over the top level."""
     given = {
         key: os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -59,7 +57,7 @@ def _underscored(table: dict[str, Any]) -> dict[str, Any]:
     return {key.replace("-", "_"): value for key, value in table.items()}
 
 
-def validated(kind: type[T], values: dict[str, Any], what: str) -> T:
+def validated[T](kind: type[T], values: dict[str, Any], what: str) -> T:
     """A pydantic model or a dataclass from `values`, or one message about the first that is wrong."""
     fields = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__")  # noqa: B009
     for key in values.keys() - fields.keys():

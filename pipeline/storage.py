@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import fsspec
 import tenacity
@@ -21,8 +21,6 @@ from fsspec.implementations.local import LocalFileSystem
 from cgnc.errors import InputError
 
 Location = str | os.PathLike[str]
-T = TypeVar("T")
-R = TypeVar("R")
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _PERMANENT = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG)
@@ -89,7 +87,7 @@ def info(url: str) -> dict[str, Any] | None:
     fs, path = locate(url)
     try:
         return fs.info(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
 
 
@@ -232,7 +230,7 @@ def read_json(url: str) -> Any:
     """None if it is not there."""
     try:
         return json.loads(read(url))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
 
 
@@ -248,7 +246,7 @@ def claim(url: str, value: Any) -> Any:
     return stored
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """For many small requests, whose time is all latency."""
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(function, items))

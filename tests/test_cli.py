@@ -1,4 +1,5 @@
 import sys
+import tomllib
 
 import pytest
 
@@ -7,7 +8,7 @@ from jobs.cli import main
 from pipeline import storage
 from pipeline.settings import configure
 from schemas.configs import TrainConfig
-from tests.support import RESNET, cgnc, free_port, write
+from tests.support import RESNET, ROOT, cgnc, free_port, write
 
 
 @pytest.fixture
@@ -59,6 +60,11 @@ def test_an_address_with_no_cluster_is_refused_at_once(inputs, tmp_path):
     options = ["--generator", inputs / "child.safetensors", "--victims", "none", "--address", address]
     done = cgnc("generate", inputs / "shards", "--out", tmp_path, *options, code=2)
     assert done.stderr.startswith(f"cgnc: No Ray cluster takes this job at {address}")
+
+
+def test_the_version_is_the_packages(cli):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert cli("--version") == (0, f"{project['version']}\n", "")
 
 
 def test_results_go_to_stdout(cli, dataset):

@@ -1,6 +1,6 @@
-# From the root of the checkout:  docker build -f jobs/cluster/Dockerfile -t cgnc .
+# From the root of the checkout:  docker build -f jobs/cluster/Dockerfile -t cgnc:py3.14 .
 # PyPI's torch brings its own CUDA libraries, so one image serves CPU and GPU nodes.
-FROM python:3.11-slim
+FROM python:3.14-slim
 # KubeRay's probes call wget, and `ray up` calls rsync and ssh.
 RUN apt-get update && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*

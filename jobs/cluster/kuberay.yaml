@@ -1,6 +1,7 @@
 # kubectl create secret generic cgnc --from-literal=RAY_AUTH_MODE=token \
 #   --from-literal=RAY_AUTH_TOKEN="$(openssl rand -hex 32)"    # and the AWS_* variables, unless the nodes have a role
 # kubectl apply -f jobs/cluster/kuberay.yaml                   # after setting `image` to where you pushed yours
+# The image needs Python 3.14, as does any driver outside it: Ray refuses to mix versions.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -18,7 +19,7 @@ spec:
       spec:
         containers:
           - name: ray-head
-            image: &image cgnc:latest
+            image: &image cgnc:py3.14
             envFrom: *secrets
             resources:
               limits: { cpu: "4", memory: 16Gi }

@@ -1,10 +1,11 @@
 # ray up jobs/cluster/ray-up.yaml    # after setting `image` to where you pushed yours
 # Workers reach S3 through an instance profile: add yours under each node_config, as IamInstanceProfile.
+# The image needs Python 3.14, as does any driver outside it: Ray refuses to mix versions.
 cluster_name: cgnc
 max_workers: 16
 provider: { type: aws, region: us-west-2 }
 auth: { ssh_user: ubuntu }
-docker: { image: "cgnc:latest", container_name: cgnc }
+docker: { image: "cgnc:py3.14", container_name: cgnc }
 head_node_type: head
 available_node_types:
   head:

@@ -58,7 +58,7 @@ class Dataset:
         return storage.redacted(self.url)
 
     @classmethod
-    def open(cls, location: storage.Location) -> "Dataset":
+    def open(cls, location: storage.Location) -> Dataset:
         """A dataset that exists. The folder of a whole run stands for the dataset in it."""
         for dataset in (cls(location), cls(storage.join(storage.absolute(location), "dataset"))):
             if stored := dataset.stored_plan():

@@ -179,9 +179,9 @@ def _folders(
     labels = _labels(root, files, by_folder, labelling) if labelling else {}
     shards = []
     for folder, keys in sorted(by_folder.items()):
-        for part, start in enumerate(range(0, len(keys), FILES_PER_PART)):
+        for part, own_keys in enumerate(itertools.batched(keys, FILES_PER_PART)):
             members = []
-            for key in keys[start : start + FILES_PER_PART]:
+            for key in own_keys:
                 beside = (key.rpartition(".")[0] + suffix for suffix in SIDECARS if labelling)
                 members.append(File(key, files[key]["size"], labels.get(key), tuple(n for n in beside if n in files)))
             state = [(file, [_stamp(files[name]) for name in (file.key, *file.sidecars)]) for file in members]

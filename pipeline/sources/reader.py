@@ -6,6 +6,7 @@ rather than a part, a label may come anywhere in a tar, and memory does not grow
 
 import gzip
 import hashlib
+import itertools
 import json
 import lzma
 import os
@@ -196,8 +197,7 @@ def _read_folder(shard: Shard, labelling: Labelling | None, spool: Spool) -> Non
                 raise
             return label, "it is a link to a file that is not there"
 
-    for start in range(0, len(shard.files), _FILES_AT_ONCE):
-        files = shard.files[start : start + _FILES_AT_ONCE]
+    for files in itertools.batched(shard.files, _FILES_AT_ONCE):
         fetched = map(fetch, files) if storage.is_local(shard.url) else storage.in_parallel(fetch, files)
         for file, (label, data) in zip(files, fetched):
             spool.add(file.key, posixpath.splitext(file.key)[1], label, data)

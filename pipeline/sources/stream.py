@@ -141,10 +141,7 @@ def _mixed(shards: list[Shard], seed: int) -> list[Shard]:
         return shards
     files = [file for shard in shards for file in shard.files]
     random.Random(f"{seed} files").shuffle(files)
-    starts = range(0, len(files), _FILES_PER_SHARD)
-    return [
-        replace(shards[0], name=shards[0].url, files=tuple(files[start : start + _FILES_PER_SHARD])) for start in starts
-    ]
+    return [replace(shards[0], name=shards[0].url, files=part) for part in itertools.batched(files, _FILES_PER_SHARD)]
 
 
 def _stack(photos: list[Pixels]) -> Tensor:

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from pathlib import Path
@@ -69,7 +69,7 @@ class Sampler:
             assert started
             yield _columns(*started)
 
-    def _started(self, unit: Unit, sources: Path) -> Iterator[tuple[list[_Wanted], Iterator[list[_Made]]]]:
+    def _started(self, unit: Unit, sources: Path) -> Iterator[tuple[Sequence[_Wanted], Iterator[list[_Made]]]]:
         positions = {entry.key: unit.first + number for number, (entry, _) in enumerate(unit.images)}
         targets, seed = sorted(self.by_target), f"{self.settings['seed']} {unit.shard}"
         at_once = images_at_once(self.settings["size"])
@@ -84,24 +84,23 @@ class Sampler:
             ]
             images = stored_images(rows, self.pool)
             memo: dict[Any, Any] = {}
-            for start in range(0, len(wanted), at_once):
-                yield (part := wanted[start : start + at_once]), self._start(part, images, memo)
+            for part in itertools.batched(wanted, at_once):
+                yield part, self._start(part, images, memo)
 
-    def _start(self, wanted: list[_Wanted], images: Tensor, memo: dict[Any, Any]) -> Iterator[list[_Made]]:
+    def _start(self, wanted: Sequence[_Wanted], images: Tensor, memo: dict[Any, Any]) -> Iterator[list[_Made]]:
         by_generator = defaultdict(list)
         for number, one in enumerate(wanted):
             by_generator[one.generator.name].append(number)
-        batches = []
+        batches: list[Sequence[int]] = []
         for name, numbers in by_generator.items():
             if name not in self.loaded:
                 began = time.monotonic()
                 self.loaded[name] = self.loaders[name]()
                 self._loading_seconds += time.monotonic() - began
-            size = self.loaded[name].batch_size(images)
-            batches += [numbers[start : start + size] for start in range(0, len(numbers), size)]
+            batches += itertools.batched(numbers, self.loaded[name].batch_size(images))
         clean = images.permute(0, 2, 3, 1).numpy()
 
-        def make(numbers: list[int]) -> list[_Made]:
+        def make(numbers: Sequence[int]) -> list[_Made]:
             record, rows = wanted[numbers[0]].generator, [wanted[number].row for number in numbers]
             generator, targets = self.loaded[record.name], [wanted[number].target for number in numbers]
             # A GPU takes one batch at a time, which bounds its memory. The other threads encode meanwhile.
@@ -115,7 +114,7 @@ class Sampler:
         return self.pool.map(make, batches)
 
 
-def _columns(wanted: list[_Wanted], batches: Iterator[list[_Made]]) -> dict[str, Any]:
+def _columns(wanted: Sequence[_Wanted], batches: Iterator[list[_Made]]) -> dict[str, Any]:
     made = sorted(itertools.chain.from_iterable(batches))
     ids = [sample_id(one.source_id, one.generator.hash, one.target, one.generator.eps) for one in wanted]
     return {

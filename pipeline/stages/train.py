@@ -87,7 +87,7 @@ class _Job:
     def settings(self) -> dict[str, Any]:
         return self.description.to_json() | {"data": fitting.data_settings(self.shards)}
 
-    def checked(self) -> "_Job":
+    def checked(self) -> _Job:
         """With the slow preparations, which a dry run and a finished job skip."""
         if self.recipe.loss == "distribution":
             fitting.exemplars(self.shards, self.description)

@@ -4,6 +4,7 @@ Each table is made from the stored file before it, and a file that is there is n
 or jobs touch a unit, and wherever they die, its tables agree.
 """
 
+import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ class Job:
     victims: list[CheckedModel]
     tally: Any
 
-    def __call__(self, pool: Executor) -> "Worker":
+    def __call__(self, pool: Executor) -> Worker:
         return Worker(self, pool)
 
 
@@ -85,9 +86,7 @@ class Worker:
             except UnreadableImage as error:
                 return str(error)
 
-        at_once = images_at_once(self.settings["size"])
-        for start in range(0, len(unit.images), at_once):
-            part = unit.images[start : start + at_once]
+        for part in itertools.batched(unit.images, images_at_once(self.settings["size"])):
             kept, images = [], []
             for (entry, _), result in zip(part, self.pool.map(crop, part)):
                 if isinstance(result, str):
