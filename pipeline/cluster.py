@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import secrets
+import shlex
 import socket
 import subprocess
 import sys
@@ -135,8 +136,10 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     stack.callback(ray.shutdown)
     # Ray reads the loopback switch when it is first imported, which the caller may have done.
     stack.enter_context(patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+    # Ray starts its workers through a shell and does not quote Python's path, which may have a space in it.
+    workers = {"py_executable": shlex.quote(sys.executable)}
     with patch.dict(os.environ, _private_home(Path(home))):
-        context = ray.init(address="local", include_dashboard=False, **options)
+        context = ray.init(address="local", include_dashboard=False, runtime_env=workers, **options)
     # Ray Train's helpers look up "the" cluster here. In the shared folder they would find the last `ray start`.
     Path(home, "ray/ray_current_cluster").write_text(context.address_info["gcs_address"])
 

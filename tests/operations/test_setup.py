@@ -68,3 +68,12 @@ def test_under_uv_run_workers_keep_this_environment_though_ray_was_imported_firs
     )
     assert done.returncode == 0, done.stderr
     assert len(table(tmp_path / "out", "samples")) == 10
+
+
+def test_workers_start_from_an_environment_with_a_space_in_its_path(inputs, tmp_path):
+    (environment := tmp_path / "my projects").symlink_to(sys.prefix)
+    options = ["--generator", inputs / "child.safetensors", "--victims", "none", "--out", tmp_path / "out"]
+    command = [environment / "bin/python", "-m", "jobs", "generate", inputs / "shards", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert len(table(tmp_path / "out", "samples")) == 10
