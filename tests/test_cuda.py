@@ -174,6 +174,8 @@ class Learning(unittest.TestCase):
                 before, after = losses_before_and_after(child, surrogates, replace(PRESETS[name].finetune, batch=8), 60)
                 self.assertLess(after, before)
                 self.assertNotEqual(child.hash, untouched)
+                on_gpu = child.perturb(images := photos(4, 32), target)
+                self.assertGreaterEqual(within_a_level(child.to("cpu").perturb(images, target), on_gpu), 0.99)
 
     @patch("cgnc.training.REPORT_SECONDS", 0)
     def test_a_checkpoint_restores_the_weights_and_the_optimiser(self):
