@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from importlib import metadata
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, CycloptsError, Parameter
@@ -13,10 +12,17 @@ import pipeline
 from cgnc.errors import InputError, JobError
 from schemas import configs
 
+
+def _version() -> str:
+    from importlib.metadata import version  # Slow to import, and --help does not need it.
+
+    return version("cgnc")
+
+
 app = App(
     name="cgnc",
     help="Targeted adversarial datasets, for testing and hardening image classifiers.",
-    version=lambda: metadata.version("cgnc"),
+    version=_version,
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
     help_format="plaintext",
