@@ -50,6 +50,7 @@ def write_shards(folder, photos, per_shard=1250):
         with tarfile.open(folder / f"{first:08d}.tar", "w") as tar:
             for number in range(first, min(first + per_shard, photos)):
                 # A label that is among no benchmark's targets, so that every photo gets them all.
+                # It is not the photos' class, so a job with victims needs --labels none.
                 for suffix, content in {"jpg": crops[number % len(crops)], "cls": b"999"}.items():
                     member = tarfile.TarInfo(f"{number}.{suffix}")
                     member.size = len(content)

@@ -46,7 +46,7 @@ class Measure:
         """For the controls that no command trains."""
         (out := self.out / name).mkdir(exist_ok=True)
         surrogate, start = Classifier(DEFAULT_SURROGATE).tuned(low_precision=True), Position()
-        photos = Photos(discover(self.train_data, None), 224, 0)
+        photos = Photos(discover(self.train_data, None).shards, 224, 0)
         for number, generator in enumerate(generators):
             if not (file := out / f"{number}.safetensors").exists():
                 training = Training(generator, [surrogate], recipe, budget, seed=number)

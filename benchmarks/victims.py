@@ -37,7 +37,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         generator("fast").save(folder / "g.safetensors")
-        options = ["--generator", folder / "g.safetensors", "--victims", ",".join(VICTIMS)]
+        options = ["--generator", folder / "g.safetensors", "--victims", ",".join(VICTIMS), "--labels", "none"]
         small, large = (
             cgnc("generate", write_shards(folder / str(n), n), "--out", folder / f"out{n}", *options).seconds
             for n in (SMALL, LARGE)

@@ -37,9 +37,12 @@ class Classes:
         """Classes from a list of names, or "imagenet". Any spelling of ImageNet's list gives ImageNet."""
         if names == "imagenet":
             return imagenet()
-        agreeing = sum(index in imagenet().matches(name) for index, name in enumerate(names))
-        if len(names) == len(imagenet()) and agreeing >= 0.9 * len(names):
-            return imagenet()
+        if len(names) == len(imagenet()):
+            meant = [imagenet().matches(name) for name in names]
+            others = {index for index, own in enumerate(meant) if index not in own}
+            # Another spelling may be the name of a similar class. It is not one that is missing from its own place.
+            if len(others) <= 0.1 * len(names) and not any(others.intersection(meant[index]) for index in others):
+                return imagenet()
         return cls(tuple(names))
 
     def __len__(self) -> int:
@@ -53,6 +56,10 @@ class Classes:
     @property
     def is_imagenet(self) -> bool:
         return self == imagenet()
+
+    @cached_property
+    def has_digit_names(self) -> bool:
+        return any(name.isdecimal() for name in self.names)
 
     def to_json(self) -> Any:
         """What `named` takes."""
@@ -73,16 +80,18 @@ class Classes:
         return {**other, **first}
 
     def matches(self, name: str) -> list[int]:
-        """Every class that has this name or WordNet id."""
+        """Every class that has this name or WordNet id. "#3" is the class of index 3."""
+        if name.startswith("#") and name[1:].isdecimal() and int(name[1:]) < len(self):
+            return [int(name[1:])]
         return self._by_name.get(fold(name), [])
 
     def find(self, target: Target) -> int:
-        """The index of one class. Digits are an index, even where some class has them as its name."""
-        text = str(target).strip()
-        if re.fullmatch(r"-?\d+", text):
-            if not 0 <= int(text) < len(self):
-                raise InputError(f"There is no class {text}: {self} are numbered 0 to {len(self) - 1}.")
-            return int(text)
+        """The index of one class. An int or "#3" is an index. So is "3", unless the classes have digits for names."""
+        text = target.strip() if isinstance(target, str) else f"#{target}"
+        if re.fullmatch(r"#-?\d+" if self.has_digit_names else r"#?-?\d+", text):
+            if not 0 <= (index := int(text.removeprefix("#"))) < len(self):
+                raise InputError(f"There is no class {index}: {self} are numbered 0 to {len(self) - 1}.")
+            return index
         found = self.matches(text)
         if len(found) > 1:
             candidates = " or ".join(self._describe(index) for index in found)

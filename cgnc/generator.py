@@ -19,8 +19,9 @@ from cgnc.classes import Classes, Target
 from cgnc.devices import batch_size, best_device, upload
 from cgnc.errors import InputError
 from cgnc.networks.base import EACH, spread
+from cgnc.probe import Fingerprint
 
-FORMAT = 1
+FORMAT = 2
 MIN_SIZE = 16
 
 
@@ -46,10 +47,23 @@ class Description:
     recipe: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, float | None]] = field(default_factory=list)
     """Its training curve."""
+    fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
+    """What each surrogate computes, by which a copy of it is recognised. Format 1 has none."""
+    other_prompts: dict[str, str] = field(default_factory=dict)
+    """The user's prompts for classes that are not among its targets, by index. A zero-shot victim takes them."""
 
     @property
     def names(self) -> list[str]:
         return [self.classes.names[target] for target in self.targets]
+
+    def own_prompts(self) -> dict[int, str]:
+        """By class, the prompts that the user gave."""
+        known = {int(index): prompt for index, prompt in self.other_prompts.items()} | dict(
+            zip(self.targets, self.prompts)
+        )
+        return {
+            index: prompt for index, prompt in known.items() if prompt.replace("_", " ") != self.classes.prompt(index)
+        }
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(replace(self, classes=self.classes.to_json())), "names": self.names, "format": FORMAT}
@@ -128,8 +142,9 @@ class Generator:
         return batch_size(self.device, images.shape[2:].numel(), self.network.cpu_batch)
 
     def prompts_for(self, targets: Sequence[int], given: Mapping[int, str]) -> list[str]:
-        known = dict(zip(self.description.targets, self.description.prompts)) | dict(given)
-        return [known.get(target) or self.description.classes.prompt(target) for target in targets]
+        own = self.description
+        known = own.own_prompts() | dict(zip(own.targets, own.prompts)) | dict(given)
+        return [known.get(target) or own.classes.prompt(target) for target in targets]
 
     def child(self, target: int, prompt: str | None = None, embedding: Tensor | None = None) -> "Generator":
         """A generator for one class, to fine-tune. A new class starts from those with a similar prompt."""

@@ -17,9 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from cgnc import text
+from cgnc.checkpoints import read_weights
 from cgnc.classes import Classes, imagenet
 from cgnc.errors import InputError, did_you_mean
 from cgnc.hub import cached_first
+from cgnc.zero_shot import ZeroShot
 
 FACTORY = re.compile(r"(?!(?:hf-hub|hf_hub|local-dir|clip|torchvision):)(.+\.py|[\w.]+):(\w+)")
 
@@ -35,12 +37,27 @@ class ModelSpec:
     weights: str | None = None
     classes: tuple[str, ...] | str | None = None
     """Names in output order, or "imagenet"."""
-    size: int | None = None
-    mean: tuple[float, float, float] | None = None
-    std: tuple[float, float, float] | None = None
+    size: int | tuple[int, int] | None = None
+    """A side, or height and width."""
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
     interpolation: str | None = None
     class_map: dict[str, str | int] | None = None
     """From this model's classes to those of the job, where the two differ."""
+    prompts: dict[int, str] | None = None
+    """For a zero-shot model, by class, in place of the usual ones."""
+    image_size: int | None = None
+    """The side of the job's images. A model that states no size of its own may take no other."""
+
+    @property
+    def is_zero_shot(self) -> bool:
+        return self.model.partition(":")[0] == "clip"
+
+    @property
+    def is_as_published(self) -> bool:
+        """Whether its weights and its preprocessing both come from its library, so that they belong together."""
+        is_own = self.model.startswith("local-dir:") or FACTORY.fullmatch(self.model)
+        return not (is_own or self.weights or self.mean or self.std)
 
 
 @dataclass(frozen=True)
@@ -49,11 +66,15 @@ class Model:
     """A module from normalised floats to logits, or any other callable from uint8 images to labels."""
     name: str
     classes: Classes | None
-    size: int | None = None
-    """None leaves images at the size that they come in."""
+    shape: tuple[int, int] | None = None
+    """Height and width. None leaves images at the size that they come in."""
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     interpolation: str = "bilinear"
+
+    @property
+    def size(self) -> int | None:
+        return max(self.shape) if self.shape else None
 
 
 def load_model(spec: ModelSpec, job_classes: Classes | None = None) -> Model:
@@ -62,22 +83,41 @@ def load_model(spec: ModelSpec, job_classes: Classes | None = None) -> Model:
     if spec.weights and stated is None:
         raise InputError(f'{spec.name or spec.model} has its own weights, so it needs `classes`: names, or "imagenet".')
     with _naming(spec):
-        if spec.model.partition(":")[0] == "clip":
+        if spec.is_zero_shot:
             name = spec.model.partition(":")[2] or text.CLIP
-            model = cached_first(lambda: _zero_shot(name, stated or job_classes or imagenet()))
+            model = _zero_shot(name, stated or job_classes or imagenet(), {} if stated else spec.prompts or {})
         elif spec.model.startswith("torchvision:"):
             model = _torchvision(spec, stated)
         elif factory := FACTORY.fullmatch(spec.model):
             model = _describe(getattr(_import(factory[1]), factory[2])(), spec.model)
         else:
             model = _timm(spec, stated)
-        if spec.weights:
-            assert isinstance(model.network, nn.Module), "a model that returns only labels takes no weights file"
-            from timm.models import load_state_dict
+        _fit(model, spec)
+    return replace(
+        model,
+        name=spec.name or model.name,
+        classes=stated or model.classes,
+        shape=_shape(spec.size) or model.shape,
+        mean=_per_channel(spec.mean or model.mean),
+        std=_per_channel(spec.std or model.std),
+        interpolation=spec.interpolation or model.interpolation,
+    )
 
-            model.network.load_state_dict(load_state_dict(spec.weights, weights_only=True))
-    given = {key: getattr(spec, key) for key in ("name", "size", "mean", "std", "interpolation") if getattr(spec, key)}
-    return replace(model, classes=stated or model.classes, **given)
+
+def _fit(model: Model, spec: ModelSpec) -> None:
+    """Give the network the user's weights, and the user's size where it is built for one, as a transformer is."""
+    network: Any = model.network
+    is_resized = hasattr(network, "set_input_size") and _shape(spec.size) not in (None, model.shape)
+    if spec.weights:
+        if not isinstance(network, nn.Module):
+            raise InputError(f"{spec.name or spec.model} returns only labels, so it takes no weights file.")
+        weights = read_weights(spec.weights, network, spec.name or spec.model)
+        if is_resized and any(weights[key].shape != own.shape for key, own in network.state_dict().items()):
+            network.set_input_size(img_size=_shape(spec.size))  # type: ignore[operator]
+            is_resized = False
+        network.load_state_dict(weights)
+    if is_resized:
+        network.set_input_size(img_size=_shape(spec.size))
 
 
 def published_size(name: str) -> int:
@@ -98,6 +138,8 @@ def _naming(spec: ModelSpec) -> Iterator[None]:
         raise
     except Exception as error:  # Hubs, weight files and users' factories fail in every way there is.
         cause = " ".join(str(error).split())[:400]
+        if re.search("CUDA|NVIDIA", cause):
+            cause += " Leave the model on the CPU: it is moved to a GPU where there is one."
         raise InputError(
             f"The model {spec.name or spec.model} cannot be loaded: {type(error).__name__}: {cause}"
         ) from error
@@ -111,8 +153,6 @@ def _timm(spec: ModelSpec, stated: Classes | None) -> Model:
         raise InputError(f"timm has no model {spec.model!r}.{did_you_mean(spec.model, timm.list_pretrained())}")
     options: dict[str, Any] = {"num_classes": len(stated)} if spec.weights and stated else {}
     network = cached_first(lambda: timm.create_model(spec.model, pretrained=not spec.weights, **options))
-    if spec.weights and spec.size and hasattr(network, "set_input_size"):
-        network.set_input_size(img_size=(spec.size, spec.size))
     # "resnet50" alone means whichever weights timm prefers today, so the tables get the full name.
     tag = network.pretrained_cfg.get("tag")
     name = spec.model if hub or not tag else f"{spec.model.partition('.')[0]}.{tag}"
@@ -131,26 +171,44 @@ def _torchvision(spec: ModelSpec, stated: Classes | None) -> Model:
     else:
         network = torchvision.models.get_model(name, weights=weights)
     own = weights.transforms()
-    return Model(network, spec.model, imagenet(), own.crop_size[0], own.mean, own.std, own.interpolation.value)
+    return Model(network, spec.model, imagenet(), _shape(own.crop_size), own.mean, own.std, own.interpolation.value)
 
 
 def _describe(network: Any, name: str) -> Model:
     """Read timm's `pretrained_cfg`, or attributes of the same names and `class_names`."""
-    config = dict(getattr(network, "pretrained_cfg", {}))
-    names = getattr(network, "class_names", None) or config.get("label_names")
+    inner = network.module if isinstance(network, nn.DataParallel) else network
+    config = dict(getattr(inner, "pretrained_cfg", {}))
+
+    def stated(key: str) -> Any:
+        value = getattr(network, key, getattr(inner, key, config.get(key)))
+        return None if callable(value) else value
+
+    names = stated("class_names")
+    names = config.get("label_names") if names is None else names
     if isinstance(names, dict):
         names = [names[key] for key in sorted(names, key=int)]
-    if names is None and config and getattr(network, "num_classes", None) == len(imagenet()):
+    if names is None and config and getattr(inner, "num_classes", None) == len(imagenet()):
         names = "imagenet"
-    found = {key: getattr(network, key, config.get(key)) for key in ("mean", "std", "interpolation", "input_size")}
-    size = found.pop("input_size")
-    return Model(
-        network,
-        name,
-        None if names is None else Classes.named(names),
-        size if size is None or isinstance(size, int) else size[-1],
-        **{key: value for key, value in found.items() if isinstance(value, str | tuple | list)},  # type: ignore[arg-type]
+    classes = None if names is None else Classes.named(names if isinstance(names, str) else [*map(str, names)])
+    mean, std = (
+        _per_channel(default if stated(key) is None else stated(key)) for key, default in (("mean", 0), ("std", 1))
     )
+    return Model(inner, name, classes, _shape(stated("input_size")), mean, std, stated("interpolation") or "bilinear")
+
+
+def _per_channel(values: Any) -> tuple[float, ...]:
+    """Three numbers, from one or three in a list, an array or a tensor of any shape."""
+    if isinstance(values, list | tuple) and len(values) == 3:
+        return tuple(map(float, values))
+    return tuple(torch.as_tensor(values, dtype=torch.float64).flatten().expand(3).tolist())
+
+
+def _shape(size: Any) -> tuple[int, int] | None:
+    """Height and width, from a side or from a shape with its channels first, last or left out."""
+    sides = [] if size is None else torch.as_tensor(size).flatten().tolist()
+    if len(sides) > 2 and sides[-1] in (1, 3):
+        sides.pop()
+    return (sides[-min(2, len(sides))], sides[-1]) if sides else None
 
 
 def _import(module: str) -> Any:
@@ -164,26 +222,10 @@ def _import(module: str) -> Any:
     return sys.modules[spec.name]
 
 
-class _ZeroShot(nn.Module):
-    prompts: Tensor
-
-    def __init__(self, visual: nn.Module, prompts: Tensor) -> None:
-        super().__init__()
-        self.visual = visual
-        self.register_buffer("prompts", prompts)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return nn.functional.normalize(self.visual(images)) @ self.prompts.T
-
-
-def _zero_shot(name: str, classes: Classes) -> Model:
-    import open_clip
-
-    clip = open_clip.create_model(name, require_pretrained=True)
-    prompts = [classes.prompt(index) for index in range(len(classes))]
-    embeddings = text.embed(prompts) if name == text.CLIP else text.encode(prompts, name)
-    config = clip.visual.preprocess_cfg
-    size = config["size"] if isinstance(config["size"], int) else config["size"][-1]
-    network = _ZeroShot(clip.visual, embeddings * torch.exp(clip.logit_scale.detach()))
+def _zero_shot(name: str, classes: Classes, own_prompts: dict[int, str]) -> Model:
+    network = ZeroShot(name, [own_prompts.get(index) or classes.prompt(index) for index in range(len(classes))])
+    config: Any = network.visual.preprocess_cfg
     shown = "clip" if name == text.CLIP else f"clip:{name}"
-    return Model(network, shown, classes, size, config["mean"], config["std"], config["interpolation"])
+    return Model(
+        network, shown, classes, _shape(config["size"]), config["mean"], config["std"], config["interpolation"]
+    )

@@ -5,12 +5,14 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from cgnc.classes import DATA, imagenet
+from cgnc.errors import InputError, did_you_mean
 from cgnc.hub import cached_first
 
 # Plain "ViT-B-16" with "openai" weights lacks QuickGELU, and does not give the paper's vectors.
@@ -37,9 +39,34 @@ def encode(prompts: Sequence[str], model_name: str = CLIP) -> Tensor:
     """Run CLIP's text tower."""
     import open_clip
 
-    model = cached_first(lambda: open_clip.create_model(model_name, require_pretrained=True)).eval()
-    tokens = cached_first(lambda: open_clip.get_tokenizer(model_name))(list(prompts))
+    model = open_clip_model(model_name)
+    tokens = cached_first(lambda: open_clip.get_tokenizer(_architecture_and_weights(model_name)[0]))(list(prompts))
     return torch.cat([model.encode_text(chunk, normalize=True) for chunk in tokens.split(64)])
+
+
+def open_clip_model(name: str) -> Any:
+    """`name` is hf-hub:REPO, ARCHITECTURE/WEIGHTS, or an architecture alone, for OpenAI's or else its first weights."""
+    import open_clip
+
+    architecture, weights = _architecture_and_weights(name)
+    # open_clip only warns when weights that were trained with QuickGELU are loaded without it.
+    quick = bool(weights and open_clip.get_pretrained_cfg(architecture, weights).get("quick_gelu"))
+    return cached_first(
+        lambda: open_clip.create_model(architecture, weights, force_quick_gelu=quick, require_pretrained=True)
+    ).eval()
+
+
+def _architecture_and_weights(name: str) -> tuple[str, str | None]:
+    import open_clip
+
+    if ":" in name:
+        return name, None
+    architecture, _, weights = name.partition("/")
+    known = open_clip.list_pretrained_tags_by_model(architecture)
+    if not known or weights not in ("", *known):
+        names = [f"{model}/{tag}" for model, tag in open_clip.list_pretrained()]
+        raise InputError(f"open_clip has no weights called {name!r}.{did_you_mean(name, names)}")
+    return architecture, weights or ("openai" if "openai" in known else known[0])
 
 
 @cache

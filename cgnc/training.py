@@ -160,7 +160,7 @@ class Training:
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(self._seed("step", self.state.step, self.rank))
             zoom = self._seed("zoom", self.state.step) / 2**56
-            whole = not all(surrogate.takes_crops for surrogate in self.surrogates)
+            whole = not all(surrogate.takes_window(recipe.window) for surrogate in self.surrogates)
             for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, hardness, whole, zoom):
                 with autocast(self.device):
                     delta = self.network(view.images, slots) * (max(own.eps, recipe.least_eps) / 255)
@@ -217,7 +217,7 @@ class Training:
 
     def _scoring_is_due(self, held_out: Tensor | None) -> bool:
         last = self.state.history[-1] if self.state.history else {}
-        cost = 0 if held_out is None else 2 * len(held_out)
+        cost = 0 if held_out is None else 3 * len(held_out)
         return self.state.progress >= 1 or (
             self.state.progress - (last.get("progress") or 0) >= 1 / MOST_CURVE_POINTS
             and (self.views_seen - (last.get("views") or 0)) * _EVALUATION_SHARE >= cost
@@ -241,11 +241,16 @@ class Training:
 
 
 def success(generator: Generator, photos: Tensor, judge: Classifier) -> float:
-    """Targeted success of uint8 photos, each towards one target, spread evenly over the generator's."""
+    """Targeted success of uint8 photos, each towards one target, spread evenly over the generator's.
+
+    A photo that the judge already takes for its target does not count.
+    """
     own = generator.description
     targets = torch.tensor(own.targets)[
         torch.arange(len(photos)) * max(1, len(own.targets) // len(photos)) % len(own.targets)
     ]
     generator.weights_changed()
-    adversarial = generator.perturb(views.centre(photos, own.size), targets)
-    return (judge.score(adversarial, targets).prediction == targets).double().mean().item()
+    clean = views.centre(photos, own.size)
+    counted = judge.score(clean).prediction != targets
+    fooled = judge.score(generator.perturb(clean, targets)).prediction == targets
+    return int((fooled & counted).sum()) / max(1, int(counted.sum()))

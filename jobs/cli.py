@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
@@ -33,7 +33,7 @@ Data = Annotated[list[str], Parameter(help="Shards, a folder of images, or Parqu
 Dataset = Annotated[str, Parameter(help="The folder that generate or run wrote.")]
 Out = Annotated[str, Parameter(help="Where to write: a path or a URL. The same command again resumes it.")]
 Config = Annotated[str | None, Parameter(help="A TOML file with any of these options. Flags win over it.")]
-Format = Literal["table", "csv", "json", "markdown", "latex"]
+_stopped_by = signal.SIGINT
 
 
 @app.command(sort_key=0)
@@ -43,35 +43,33 @@ def demo(*, out: Out = "cgnc-demo", address: str | None = None) -> None:
 
 
 @app.command(sort_key=1)
-def run(
-    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.RunConfig | None, FLAGS] = None
-) -> None:
+def run(data: Data, /, *, config: Config = None, options: Annotated[configs.RunConfig | None, FLAGS] = None) -> None:
     """Train, fine-tune, generate and report."""
-    _show_run(pipeline.run(data, out, **_given(options, config)))
+    _show_run(pipeline.run(data, **_given(options, config)))
 
 
 @app.command(sort_key=2)
 def train(
-    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.TrainConfig | None, FLAGS] = None
+    data: Data, /, *, config: Config = None, options: Annotated[configs.TrainConfig | None, FLAGS] = None
 ) -> None:
     """Train one generator for many targets."""
-    _show(pipeline.train(data, out, **_given(options, config)))
+    _show(pipeline.train(data, **_given(options, config)))
 
 
 @app.command(sort_key=3)
 def finetune(
-    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.FinetuneConfig | None, FLAGS] = None
+    data: Data, /, *, config: Config = None, options: Annotated[configs.FinetuneConfig | None, FLAGS] = None
 ) -> None:
     """Fine-tune one generator per class, with masks (MFT)."""
-    _show(pipeline.finetune(data, out, **_given(options, config)))
+    _show(pipeline.finetune(data, **_given(options, config)))
 
 
 @app.command(sort_key=4)
 def generate(
-    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.GenerateConfig | None, FLAGS] = None
+    data: Data, /, *, config: Config = None, options: Annotated[configs.GenerateConfig | None, FLAGS] = None
 ) -> None:
     """Make adversarial samples, and score them on victims."""
-    _show(pipeline.generate(data, out, **_given(options, config)))
+    _show(pipeline.generate(data, **_given(options, config)))
 
 
 @app.command(sort_key=5)
@@ -87,41 +85,48 @@ def stats(
     datasets: list[str],
     /,
     *,
-    format: Format = "table",
     config: Config = None,
     options: Annotated[configs.StatsConfig | None, FLAGS] = None,
 ) -> None:
     """Success rates of one or more datasets, with 95% intervals."""
-    from pipeline.analysis.formats import RATES, render, undefended
-
+    settings = _configured(configs.StatsConfig, options, config)
     table = pipeline.stats(datasets, **_given(options, config))
-    print(render(table, format, RATES))
+    _show_table(table, settings.format)
     if not len(table):
         print("No rows: no victim has been scored (see evaluate), or the filters leave none.", file=sys.stderr)
-    elif format == "table" and "success" in table.column_names:
-        rows = [row for row in undefended(table.to_pylist()) if not row["is_surrogate"]]
-        if rows and len(datasets) == 1:
-            mean = sum(row["success"] * row["samples"] for row in rows) / sum(row["samples"] for row in rows)
-            print(f"\nMean black-box targeted success, undefended: {mean:.1%}", end="")
+    elif settings.format == "table" and not settings.compare:
         print(
             "\nsuccess (95% interval: low, high), top5 and fooling are shares of samples; clean_accuracy, of labelled."
         )
+        if settings.exclude_already_target:
+            print(
+                "already_target counts the samples that are left out, since the clean photo was taken for the target."
+            )
+        for dataset in datasets:
+            _show_headline(dataset, settings, title=dataset if len(datasets) > 1 else "")
 
 
 @app.command(sort_key=7)
-def sql(dataset: Dataset, query: str, /, *, format: Format = "table") -> None:
+def sql(
+    dataset: Dataset,
+    query: str,
+    /,
+    *,
+    config: Config = None,
+    options: Annotated[configs.SqlConfig | None, FLAGS] = None,
+) -> None:
     """Query sources, samples, transfers, skipped, classes and generators with DuckDB."""
     from pipeline.analysis.formats import render
 
-    print(render(pipeline.sql(dataset, query), format))
+    print(render(pipeline.sql(dataset, query), _configured(configs.SqlConfig, options, config).format))
 
 
 @app.command(sort_key=8)
 def report(
-    dataset: Dataset, /, *, out: Annotated[str | None, Parameter(help="Default: DATASET/report.html.")] = None
+    dataset: Dataset, /, *, config: Config = None, options: Annotated[configs.ReportConfig | None, FLAGS] = None
 ) -> None:
     """Write one HTML page that works offline."""
-    print(pipeline.report(dataset, out))
+    print(pipeline.report(dataset, **_given(options, config)))
 
 
 @app.command(sort_key=9)
@@ -129,12 +134,11 @@ def export(
     dataset: Dataset,
     /,
     *,
-    out: Out,
     config: Config = None,
     options: Annotated[configs.ExportConfig | None, FLAGS] = None,
 ) -> None:
     """Write training data: WebDataset shards or an image folder."""
-    _show(pipeline.export(dataset, out, **_given(options, config)))
+    _show(pipeline.export(dataset, **_given(options, config)))
 
 
 @app.command(sort_key=10)
@@ -154,11 +158,9 @@ def status(folder: str, /) -> None:
 
 
 @app.command(sort_key=12)
-def pack(
-    data: Data, /, *, out: Out, config: Config = None, options: Annotated[configs.PackConfig | None, FLAGS] = None
-) -> None:
+def pack(data: Data, /, *, config: Config = None, options: Annotated[configs.PackConfig | None, FLAGS] = None) -> None:
     """Turn any input into WebDataset shards."""
-    _show(pipeline.pack(data, out, **_given(options, config)))
+    _show(pipeline.pack(data, **_given(options, config)))
 
 
 @app.command(name="import", sort_key=13)
@@ -166,12 +168,11 @@ def import_checkpoint(
     checkpoint: str,
     /,
     *,
-    out: Annotated[str, Parameter(help="The .safetensors file to write.")],
     config: Config = None,
     options: Annotated[configs.ImportConfig | None, FLAGS] = None,
 ) -> None:
     """Turn a checkpoint of the CGNC authors into a generator."""
-    _show(pipeline.import_checkpoint(checkpoint, out, **_given(options, config)))
+    _show(pipeline.import_checkpoint(checkpoint, **_given(options, config)))
 
 
 @app.command(sort_key=14)
@@ -179,8 +180,6 @@ def reproduce(
     table: str,
     /,
     *,
-    out: Out,
-    format: Format = "table",
     config: Config = None,
     options: Annotated[configs.ReproduceConfig | None, FLAGS] = None,
 ) -> None:
@@ -190,13 +189,20 @@ def reproduce(
     """
     from pipeline.analysis.formats import RATES, render
 
-    result = pipeline.reproduce(table, out, **_given(options, config))
+    format = _configured(configs.ReproduceConfig, options, config).format
+    result = pipeline.reproduce(table, **_given(options, config))
     print(render(result.table, format, RATES | {"published"}))
     print("", *result.notes, sep="\n", file=sys.stdout if format in ("table", "markdown") else sys.stderr)
 
 
 def _given(options: configs.Options | None, config: str | None) -> dict[str, Any]:
-    return {"config": config} | (options.model_dump(exclude_unset=True) if options else {})
+    return {"config": config} | ({name: getattr(options, name) for name in options.model_fields_set} if options else {})
+
+
+def _configured[C: configs.Options](kind: type[C], options: C | None, config: str | None) -> C:
+    from pipeline.settings import configure
+
+    return configure(kind, _given(options, config))
 
 
 def _show(result: dict[str, Any], indent: str = "") -> None:
@@ -208,24 +214,46 @@ def _show(result: dict[str, Any], indent: str = "") -> None:
             print(f"{indent}{name}: {', '.join(map(str, value)) if isinstance(value, list) else value}")
 
 
-def _show_run(result: dict[str, Any]) -> None:
-    from pipeline.analysis.formats import RATES, render, undefended
+def _show_table(table: Any, format: str) -> None:
+    from pipeline.analysis.formats import RATES, render
 
+    if format not in ("json", "csv") and "top5" in table.column_names and table["top5"].null_count == len(table):
+        table = table.drop_columns("top5")
+    print(render(table, format, RATES))
+
+
+def _show_headline(dataset: str, settings: configs.StatsConfig | None = None, title: str = "") -> None:
+    from pipeline.analysis.headline import headline, headline_text
+    from pipeline.dataset.layout import Dataset
+
+    if text := headline_text(headline(Dataset.open(dataset), settings)):
+        print(f"\n{title}\n{text}" if title else f"\n{text}")
+
+
+def _show_run(result: dict[str, Any]) -> None:
     if "report" not in result:  # A dry run.
         _show(result)
         return
     dataset = result["generate"]["dataset"]
     if len(table := pipeline.stats(dataset, by="victim,kind")):
-        print(render(table, "table", RATES), end="\n\n")
-    for row in undefended(pipeline.stats(dataset, by="none").to_pylist()):
-        if not row["is_surrogate"]:
-            print("Mean black-box targeted success: {success:.1%} ({low:.1%} to {high:.1%})".format(**row))
+        _show_table(table, "table")
+    _show_headline(dataset)
     _show({"Dataset": dataset, "Report": result["report"]})
+
+
+def _terminate(*_: object) -> None:
+    """End as on Ctrl-C, so that workers are stopped and temporary folders removed."""
+    global _stopped_by
+    _stopped_by = signal.SIGTERM
+    # While it trains, Ray Train has a handler of its own for Ctrl-C, which stops its workers.
+    interrupt = signal.getsignal(signal.SIGINT)
+    (interrupt if callable(interrupt) else signal.default_int_handler)(signal.SIGINT, None)
 
 
 def main() -> None:
     # A thread of Ray's that outlives an interrupted job must not start a new, default Ray.
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         app(sys.argv[1:], exit_on_error=False, print_error=False)
         sys.stdout.flush()
@@ -239,7 +267,7 @@ def main() -> None:
     except InputError as error:
         _fail(str(error), 2)
     except KeyboardInterrupt:
-        _fail("Interrupted. Run the same command again to go on.", 128 + signal.SIGINT)
+        _fail("Interrupted. Run the same command again to go on.", 128 + _stopped_by)
     except Exception as error:
         # Storage and its credentials are the user's to fix. Anything else is our bug, and keeps its traceback.
         if not isinstance(error, JobError | OSError) and "botocore" not in type(error).__module__:

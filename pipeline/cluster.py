@@ -5,10 +5,12 @@ import os
 import re
 import secrets
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
@@ -100,7 +102,7 @@ def _connected(address: str | None) -> Iterator[None]:
         stack.callback(ray._raylet.AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(ray.shutdown)
         # Ray puts the current directory on its workers' import path, where a user's pipeline.py would hide ours.
-        with chdir(_PACKAGE_ROOT), _no_native_stderr():
+        with chdir(_PACKAGE_ROOT), _no_native_stderr(), _sigterm_handler_kept():
             if address:
                 try:
                     _knock(address)
@@ -118,6 +120,17 @@ def _connected(address: str | None) -> Iterator[None]:
             _embedded = False
 
 
+@contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """Ray sets handlers of its own, which print a native stack trace."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
 def _knock(address: str) -> None:
     """Ray tries a wrong address for minutes before it says so."""
     if place := re.fullmatch(r"([\w.-]+):(\d+)", address):
@@ -129,7 +142,8 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
 
     # Not TMPDIR, which may be too long for the paths of Ray's sockets.
     home = tempfile.mkdtemp(prefix="cgnc-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
-    janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), home]
+    scratch = tempfile.mkdtemp(prefix="cgnc-")  # For the workers' temporary files, which a killed worker leaves.
+    janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), home, scratch]
     process = subprocess.Popen(janitor, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     # A line, since a forked child of ours may hold the pipe open.
     stack.callback(process.communicate, b"\n")
@@ -138,7 +152,7 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     stack.enter_context(patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
     # Ray starts its workers through a shell and does not quote Python's path, which may have a space in it.
     workers = {"py_executable": shlex.quote(sys.executable)}
-    with patch.dict(os.environ, _private_home(Path(home))):
+    with patch.dict(os.environ, _private_home(Path(home)) | {"TMPDIR": scratch}):
         context = ray.init(address="local", include_dashboard=False, runtime_env=workers, **options)
     # Ray Train's helpers look up "the" cluster here. In the shared folder they would find the last `ray start`.
     Path(home, "ray/ray_current_cluster").write_text(context.address_info["gcs_address"])

@@ -1,23 +1,41 @@
 """From the names that users give classifiers to specs that any worker can load."""
 
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cgnc.classes import Classes
 from cgnc.classifier import Classifier
 from cgnc.errors import InputError
-from cgnc.models import FACTORY, ModelSpec
+from cgnc.generator import digest
+from cgnc.models import FACTORY, ModelSpec, load_model
+from cgnc.probe import Fingerprint, is_same_function
 from pipeline import storage
+from pipeline.dataset.layout import Dataset, victim_id
+from pipeline.model_checks import Exam, check_accuracy, check_same_answers
 from pipeline.settings import read_toml, validated
 from pipeline.sources.labels import read_class_names
 from schemas.configs import ModelFile
 from schemas.manifest import VictimRecord
 
+_NO_WEIGHTS = digest({})
 DEFAULT_SURROGATE = "resnet50.tv_in1k"
 DEFAULT_VICTIMS = [DEFAULT_SURROGATE, "densenet121.tv_in1k", "inception_v3.tv_in1k", "vgg16.tv_in1k"]
+
+
+class Remembered(NamedTuple):
+    """A model that an earlier command loaded."""
+
+    reference: str
+    """What the user called it, in a form that means the same in any directory."""
+    name: str
+    """What the tables call it."""
+
+
+ModelName = str | Remembered
 
 
 @dataclass(frozen=True)
@@ -25,10 +43,24 @@ class CheckedModel:
     """A classifier that the driver has loaded once, so that a mistake shows before Ray starts."""
 
     spec: ModelSpec
+    reference: Remembered
     classes: Classes
     record: VictimRecord
     reaches: frozenset[int]
     """The job's classes that it can predict."""
+    own_hash: str | None
+    weight_hashes: frozenset[str]
+    """Its own, and those of the models that it wraps."""
+    fingerprint: Fingerprint
+
+    def is_one_of(self, hashes: dict[str, str | None], fingerprints: dict[str, Fingerprint]) -> bool:
+        """By its weights or by what it computes, so that a wrapped copy is white-box. By name if neither is known."""
+        return any(is_same_function(self.fingerprint, theirs) for theirs in fingerprints.values()) or any(
+            known in self.weight_hashes
+            if self.own_hash and known not in (None, _NO_WEIGHTS)
+            else name == self.record.name
+            for name, known in hashes.items()
+        )
 
     def require_targets(self, targets: tuple[int, ...]) -> None:
         if missing := sorted(set(targets) - self.reaches):
@@ -39,14 +71,11 @@ class CheckedModel:
     @property
     def paths(self) -> list[str]:
         """The files that a worker must see."""
-        factory = FACTORY.fullmatch(self.spec.model)
-        code = [factory[1]] if factory and factory[1].endswith(".py") else []
-        folder = [self.spec.model.removeprefix("local-dir:")] if self.spec.model.startswith("local-dir:") else []
-        return code + folder + ([self.spec.weights] if self.spec.weights else [])
+        return _paths(self.spec)
 
     def load(self) -> Classifier:
         classifier = _load(self.spec, self.classes)
-        if classifier.hash != self.record.hash:
+        if classifier.hash != self.own_hash:
             raise InputError(
                 f"{self.record.name} has other weights on this worker than when the job started. "
                 "A factory must return the same weights on every call."
@@ -54,51 +83,138 @@ class CheckedModel:
         return classifier.tuned(low_precision=self.record.precision == "bf16")
 
 
-def check_surrogates(names: list[str], classes: Classes | None = None) -> list[CheckedModel]:
+def check_surrogates(
+    names: Sequence[ModelName],
+    classes: Classes | None = None,
+    prompts: dict[int, str] | None = None,
+    exam: Exam | None = None,
+) -> list[CheckedModel]:
     """Without `classes`, the first surrogate's are the job's."""
     checked: list[CheckedModel] = []
     for name in names:
-        model = _check(name, checked[0].classes if checked else classes, "bf16")
-        if model.record.hash is None:
-            raise InputError(f"{model.record.name} returns only labels, so it can be a victim but not a surrogate.")
-        checked.append(model)
+        checked.append(_check(name, checked[0].classes if checked else classes, "bf16", prompts, exam, True))
     return checked
 
 
-def check_victims(names: list[str], classes: Classes, targets: tuple[int, ...], precision: str) -> list[CheckedModel]:
+def check_victims(
+    names: Sequence[ModelName],
+    classes: Classes,
+    targets: tuple[int, ...],
+    precision: str,
+    prompts: dict[int, str] | None = None,
+    exam: Exam | None = None,
+    dataset: Dataset | None = None,
+) -> list[CheckedModel]:
+    """A victim that `dataset` already has must be the same model as then."""
     checked: dict[str, CheckedModel] = {}
+    stored = {record.name: record for record in dataset.victims()} if dataset else {}
     for name in [] if names == ["none"] else names:
-        model = _check(name, classes, precision)
+        model = _check(name, classes, precision, prompts, exam, False)
         model.require_targets(targets)
-        if checked.setdefault(model.record.name, model).record != model.record:
+        if dataset and (before := stored.get(model.record.name)):
+            # Format 1 hashed CLIP's prompts too, whose last bits depend on the machine.
+            if model.spec.is_zero_shot:
+                model = replace(model, record=model.record.model_copy(update={"hash": before.hash}))
+            dataset.check(None, [model.record])
+            if model.spec.is_zero_shot or not model.spec.is_as_published:
+                check_same_answers(_load(model.spec, classes), dataset, precision)
+        first = checked.setdefault(model.record.name, model)
+        if first.record != model.record or first.fingerprint != model.fingerprint:
             raise InputError(
                 f"Two different victims are both called {model.record.name}. Set `name` in their model files."
             )
     return list(checked.values())
 
 
-def _check(name: str, classes: Classes | None, precision: str) -> CheckedModel:
+def _check(
+    name: ModelName,
+    classes: Classes | None,
+    precision: str,
+    prompts: dict[int, str] | None,
+    exam: Exam | None,
+    is_surrogate: bool,
+) -> CheckedModel:
     # Chained stages name the same models again. Users' own files may have changed since, but timm's have not.
-    is_users = _is_model_file(name) or ":" in name
-    return (_inspect if is_users else _inspect_once)(name, classes, precision)
+    given = name if isinstance(name, str) else name.reference
+    is_users = _is_model_file(given) or ":" in given
+    inspect = _inspect if is_users else _inspect_once
+    return inspect(name, classes, precision, tuple((prompts or {}).items()), exam, is_surrogate)
 
 
 def _is_model_file(name: str) -> bool:
     return name.lower().endswith(".toml")
 
 
-def _inspect(name: str, classes: Classes | None, precision: str) -> CheckedModel:
-    spec = resolve(name)
+def _inspect(
+    name: ModelName,
+    classes: Classes | None,
+    precision: str,
+    prompts: tuple[tuple[int, str], ...],
+    exam: Exam | None,
+    is_surrogate: bool,
+) -> CheckedModel:
+    given, known_as = (name, None) if isinstance(name, str) else name
+    spec = resolve(given)
+    spec = replace(spec, name=spec.name or known_as, prompts=dict(prompts), image_size=exam.size if exam else None)
     classifier = _load(spec, classes)
+    if is_surrogate:
+        classifier.require_gradients()
+    if exam:
+        check_accuracy(classifier, exam, spec.is_as_published)
     model = classifier.model
     record = VictimRecord(
-        **{"name": storage.redacted(model.name), "hash": classifier.hash, "precision": precision, "size": model.size},
-        **{"mean": model.mean, "std": model.std, "interpolation": model.interpolation, "class_map": spec.class_map},
+        name=storage.redacted(model.name),
+        hash=classifier.hash,
+        precision=precision,
+        size=model.size if model.shape in (None, (model.size,) * 2) else model.shape,
+        mean=list(model.mean),
+        std=list(model.std),
+        interpolation=model.interpolation,
+        class_map=spec.class_map,
     )
-    return CheckedModel(spec, classifier.classes, record, frozenset(classifier.mapping.tolist()))
+    reference = storage.absolute(given) if _is_model_file(given) else spec.model if spec.name else record.name
+    return CheckedModel(
+        spec=spec,
+        reference=Remembered(reference, record.name),
+        classes=classifier.classes,
+        record=record,
+        reaches=frozenset(classifier.mapping.tolist()),
+        own_hash=classifier.hash,
+        weight_hashes=frozenset(classifier.weight_hashes()),
+        fingerprint=classifier.fingerprint(),
+    )
 
 
 _inspect_once = lru_cache(32)(_inspect)
+
+
+def remember_models(folder: str, models: list[CheckedModel]) -> None:
+    """Note how each model was named, since its name in the tables may mean another model or none.
+
+    The note is in the hidden folder, so that a generator or a manifest that is shared holds no path of the user's.
+    """
+    for model in models:
+        storage.publish(
+            _note_url(folder, model.record.name), storage.to_json(storage.redacted(model.reference.reference))
+        )
+
+
+def recall_models(folder: str, names: Iterable[str]) -> list[ModelName]:
+    """What loads each model again. The caller checks that it is still the same one."""
+    notes = {name: storage.read_json(_note_url(folder, name)) for name in names}
+    return [Remembered(reference, name) if reference else name for name, reference in notes.items()]
+
+
+def _note_url(folder: str, name: str) -> str:
+    return storage.join(folder, ".cgnc/models", f"{victim_id(name)}.json")
+
+
+def table_name(name: str) -> str:
+    """What the tables call a model. It is not probed, so this also works for one that fails."""
+    spec = resolve(name)
+    if spec.name and all(map(storage.exists, _paths(spec))):
+        return spec.name
+    return load_model(spec).name
 
 
 def resolve(name: str) -> ModelSpec:
@@ -115,6 +231,13 @@ def resolve(name: str) -> ModelSpec:
     if isinstance(fields["classes"], str) and fields["classes"] != "imagenet":
         fields["classes"] = read_class_names(_beside(folder, fields["classes"]))
     return ModelSpec(**fields)
+
+
+def _paths(spec: ModelSpec) -> list[str]:
+    factory = FACTORY.fullmatch(spec.model)
+    code = [factory[1]] if factory and factory[1].endswith(".py") else []
+    folder = [spec.model.removeprefix("local-dir:")] if spec.model.startswith("local-dir:") else []
+    return code + folder + ([spec.weights] if spec.weights else [])
 
 
 def _anchored(model: str, folder: str) -> str:
@@ -153,7 +276,7 @@ def default_size(surrogates: list[CheckedModel]) -> int:
         raise InputError(
             f"{surrogates[0].record.name} does not state its input size. Give --size, or `size` in a model file."
         )
-    return size
+    return size if isinstance(size, int) else max(size)
 
 
 def default_targets(classes: Classes, targets: list[str] | None) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from schemas.manifest import Heartbeat
 HEARTBEAT_SECONDS = 5
 DEAD_AFTER_SECONDS = 60
 _LOG_LINE_SECONDS = 30
+_MOST_NOTES = 8
 _FILE = ".cgnc/status.json"
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -26,6 +27,15 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 def say(message: str) -> None:
     console.print(storage.redacted(message))
+
+
+def say_notes(notes: Iterable[str]) -> None:
+    """Many folders or shards may each have the same kind of note, so only the first few are shown."""
+    distinct = list(dict.fromkeys(notes))
+    for note in distinct[:_MOST_NOTES]:
+        say(note)
+    if distinct[_MOST_NOTES:]:
+        say(f"{len(distinct) - _MOST_NOTES:,} more such notes are not shown.")
 
 
 def counted[T](items: Iterable[T], command: str, total: int | None = None) -> Iterable[T]:
@@ -41,7 +51,14 @@ class Tally:
         self.expected: dict[str, float] = {}
         self.failures: dict[str, str] = {}
         self.attempts: Counter[str] = Counter()
+        self.unreadable: dict[str, str] = {}
         self.detail = ""
+
+    def add_unreadable(self, reasons: dict[str, str]) -> None:
+        self.unreadable |= reasons
+
+    def read_unreadable(self) -> dict[str, str]:
+        return self.unreadable
 
     def attempt(self, key: str) -> int:
         self.attempts[key] += 1
@@ -130,13 +147,17 @@ def tracked(command: str, out: str, unit: str, pieces: int) -> Iterator[Any]:
                 ray.kill(tally)
 
 
+def last_heartbeat(url: str) -> Heartbeat | None:
+    stored = storage.read_json(storage.join(url, _FILE))
+    return Heartbeat(**stored) if stored else None
+
+
 def status(folder: storage.Location) -> list[dict[str, Any]]:
     """The state of the job in `folder`, or of each stage of a run: running, finished, failed, interrupted or dead."""
     root = storage.absolute(folder)
     jobs = []
     for url in [root, *(storage.join(root, stage) for stage in ("train", "finetune", "dataset"))]:
-        if stored := storage.read_json(storage.join(url, _FILE)):
-            beat = Heartbeat(**stored)
+        if beat := last_heartbeat(url):
             age = time.time() - beat.updated
             gone = age > DEAD_AFTER_SECONDS or (beat.host == socket.gethostname() and not _is_alive(beat.pid))
             share = 1.0 if beat.state == "finished" else min(beat.done / beat.total, 1) if beat.total else 0.0

@@ -3,19 +3,24 @@
 import json
 import os
 import tomllib
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from cgnc.errors import InputError, did_you_mean
 from pipeline import storage
-from schemas.configs import COMMANDS, Options
+from schemas.configs import COMMANDS, ExportConfig, GenerateConfig, Options, OutputOptions, TableFormat
 
 _SETTINGS = ".cgnc/settings.json"
+_ONE_OF = ({"steps", "minutes", "budget"}, {"generator", "method"})
+"""Setting one of these unsets the others that a lower layer set."""
 
 
 def configure[C: Options](kind: type[C], options: dict[str, Any]) -> C:
-    """Keywords win over the file that `config` names. In it, a [command] table wins over the top level."""
+    """Keywords win over the file that `config` names. In it, a [command] table wins over the top level.
+
+    Tables such as `recipe` are merged key by key.
+    """
     given = {
         key: os.fspath(value) if isinstance(value, os.PathLike) else value
         for key, value in options.items()
@@ -24,10 +29,24 @@ def configure[C: Options](kind: type[C], options: dict[str, Any]) -> C:
     layers = _file_layers(kind, storage.absolute(given.pop("config"))) if "config" in given else []
     merged: dict[str, Any] = {}
     for layer in [*layers, given]:
-        if layer.keys() & {"steps", "minutes"}:
-            merged = {key: value for key, value in merged.items() if key not in ("steps", "minutes")}
-        merged |= layer
+        for rivals in _ONE_OF:
+            if layer.keys() & rivals:
+                merged = {key: value for key, value in merged.items() if key not in rivals}
+        for key, value in layer.items():
+            value = _underscored(value) if key == "recipe" and isinstance(value, dict) else value
+            is_table = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = merged[key] | value if is_table else value
+    if kind is GenerateConfig and layers and not merged.get("method"):
+        # At the top level these are meant for training, or for a per-image method.
+        for key in {"surrogates", "iterations"} - layers[1].keys() - given.keys():
+            merged.pop(key, None)
     return validated(kind, merged, "option")
+
+
+def output_url(config: OutputOptions) -> str:
+    if not config.out:
+        raise InputError("Give --out, or `out` in the config file.")
+    return storage.absolute(config.out)
 
 
 def _file_layers(kind: type[Options], url: str) -> list[dict[str, Any]]:
@@ -43,7 +62,14 @@ def _file_layers(kind: type[Options], url: str) -> list[dict[str, Any]]:
         raise InputError(
             f"run does not read the table [{min(stages)}] of {storage.redacted(url)}. Put its keys under [run]."
         )
-    return [{key: value for key, value in top.items() if key in kind.model_fields}, tables.get(own, {})]
+    shared = {key: value for key, value in top.items() if key in kind.model_fields}
+    # Two keys mean different things to different commands. Each takes only a value that is meant for it.
+    others = get_args(TableFormat if own == "export" else ExportConfig.model_fields["format"].annotation)
+    if shared.get("format") in others:
+        del shared["format"]
+    if "out" in shared and str(shared["out"]).lower().endswith((".html", ".htm")) != (own == "report"):
+        del shared["out"]
+    return [shared, tables.get(own, {})]
 
 
 def read_toml(url: str) -> dict[str, Any]:
@@ -78,13 +104,15 @@ def explain(error: ValidationError, what: str) -> str:
     return f"The {what} {first['loc'][0]} cannot be {first['input']!r}: {cause[0].lower()}{cause[1:]}."
 
 
-def require_same(out: str, stored: Any, wanted: Any, what: str = "settings") -> None:
+def require_same(
+    out: str, stored: Any, wanted: Any, what: str = "settings", way_out: str = "Use another --out."
+) -> None:
     """Refuse to go on in `out` with anything but what it was started with. Nothing stored passes."""
     if stored is not None and (lines := _differences(stored, json.loads(json.dumps(wanted)), "")):
         shown = "".join(f"\n  {line}" for line in lines[:10]) + (
             f"\n  and {len(lines) - 10} more" if lines[10:] else ""
         )
-        raise InputError(f"{storage.redacted(out)} was started with other {what}. Use another --out.{shown}")
+        raise InputError(f"{storage.redacted(out)} was started with other {what}. {way_out}{shown}")
 
 
 def _differences(stored: Any, wanted: Any, name: str) -> list[str]:

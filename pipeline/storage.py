@@ -133,6 +133,16 @@ def on_disk(url: str) -> Iterator[Path]:
 
 
 @retrying
+def entries(url: str) -> dict[str, dict[str, Any]]:
+    """What a folder holds, by name, as `info` describes each. Nothing if it is not there."""
+    fs, path = locate(url)
+    try:
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in fs.ls(path, detail=True)}
+    except FileNotFoundError, NotImplementedError:
+        return {}
+
+
+@retrying
 def names(url: str) -> list[str]:
     """What a folder holds, sorted. Nothing if it is not there."""
     fs, path = locate(url)

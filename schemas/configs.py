@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 
 def _listed(value: Any) -> Any:
@@ -18,8 +18,25 @@ def _split(value: Any) -> Any:
     return list(dict.fromkeys(part.strip() for item in items for part in item.split(",") if part.strip()))
 
 
+def _split_targets(value: Any) -> Any:
+    """An int stays an index, also where some class has the same digits as its name."""
+    items = value if isinstance(value, list | tuple | range) else [value]
+    if not all(isinstance(item, str) or hasattr(item, "__index__") for item in items):
+        return value
+    return _split([item if isinstance(item, str) else f"#{item}" for item in items])
+
+
+def refuse_booleans(value: Any) -> Any:
+    """Python takes true for the number 1, so `eps = true` would pass."""
+    if any(isinstance(item, bool) for item in (value if isinstance(value, list | tuple) else [value])):
+        raise ValueError("it is not a switch")
+    return value
+
+
 Paths = Annotated[list[str], BeforeValidator(_listed)]
 Names = Annotated[list[str], BeforeValidator(_split), Field(min_length=1)]
+Targets = Annotated[list[str], BeforeValidator(_split_targets), Field(min_length=1)]
+TableFormat = Literal["table", "csv", "json", "markdown", "latex"]
 Count = Annotated[int, Field(gt=0)]
 Eps = Annotated[int, Field(ge=1, le=255)]
 Size = Annotated[int, Field(ge=16, le=2048)]
@@ -29,6 +46,26 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _only_switches_are_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        return value if cls.model_fields[str(info.field_name)].annotation is bool else refuse_booleans(value)
+
+
+class OutputOptions(Options):
+    out: str | None = Field(None, exclude=True)
+    """Where to write: a path or a URL. The same command again resumes it. Required, here or in the config."""
+
+
+class FormatOptions(Options):
+    format: TableFormat = "table"
+    """How the command prints its table."""
+
+
+class SplitOptions(Options):
+    split: Literal["all", "train", "held-out"] = "all"
+    """Take all of DATA, four fifths of it (train), or the other fifth (held-out)."""
 
 
 class ClusterOptions(Options):
@@ -40,13 +77,15 @@ class ClusterOptions(Options):
 
 class LabelOptions(Options):
     labels: str = "auto"
-    """auto, none, or the CSV file that labels a folder of images."""
+    """auto, none, or the file that lists the images' labels."""
+    label_column: str | None = None
+    """The column that holds the labels, where that is ambiguous."""
     label_base: Annotated[int, Field(ge=0, le=1)] | None = None
     """The number that the input gives to the first class, 0 or 1, where that is ambiguous."""
 
 
-class LearningOptions(ClusterOptions):
-    targets: Names | None = None
+class LearningOptions(ClusterOptions, OutputOptions):
+    targets: Targets | None = None
     """N8, C20, C50, C100, C200, all, or indices, WordNet ids or names, separated by commas."""
     surrogates: Names | None = None
     """The classifiers to train against. Default: resnet50.tv_in1k, or the parent's when fine-tuning."""
@@ -70,7 +109,7 @@ class LearningOptions(ClusterOptions):
         return self
 
 
-class TrainConfig(LearningOptions):
+class NewGeneratorOptions(LearningOptions):
     preset: str = "fast"
     """fast, paper, or one of the baselines in docs/reproduce.md."""
     eps: Eps = 16
@@ -79,6 +118,10 @@ class TrainConfig(LearningOptions):
     """Side of the images, in pixels. Default: the first surrogate's."""
     workers: Count = 1
     """Data-parallel workers, which share one global batch."""
+
+
+class TrainConfig(SplitOptions, NewGeneratorOptions):
+    pass
 
 
 class MaskOptions(Options):
@@ -90,7 +133,7 @@ class MaskOptions(Options):
     """Classes to fine-tune at once. Default: one per GPU, or per 4 cores."""
 
 
-class FinetuneConfig(MaskOptions, LearningOptions):
+class FinetuneConfig(SplitOptions, MaskOptions, LearningOptions):
     generator: str | None = None
     """The parent: a generator file, or the folder that train wrote."""
 
@@ -109,7 +152,7 @@ class SampleOptions(LabelOptions, ScoringOptions):
     """Take only the first so many images."""
 
 
-class GenerateConfig(SampleOptions, ClusterOptions):
+class GenerateConfig(SplitOptions, SampleOptions, ClusterOptions, OutputOptions):
     generator: Paths = []
     """A generator file, or a folder that train or finetune wrote. Repeat it for more."""
     method: Literal["mim", "dim", "logit"] | None = None
@@ -118,7 +161,7 @@ class GenerateConfig(SampleOptions, ClusterOptions):
     """The classifiers that a per-image attack uses. Default: resnet50.tv_in1k."""
     iterations: Count | None = None
     """Steps of a per-image attack. Default: the method's own."""
-    targets: Names | None = None
+    targets: Targets | None = None
     """Only these of the generators' targets."""
     eps: Eps | None = None
     """The bound, in 255ths. Default: what each generator was trained for."""
@@ -135,27 +178,39 @@ class GenerateConfig(SampleOptions, ClusterOptions):
 class EvaluateConfig(ScoringOptions, ClusterOptions):
     defences: Names = ["none"]
     """none, jpeg75, bits4, gaussian3, median3, mean3, resize80 and the like."""
+    drop: Names | None = None
+    """Take these victims, and all their rows, out of the dataset."""
     workers: Count | None = None
     """Actors. Default: one per GPU, or per 4 cores."""
 
 
-class RunConfig(SampleOptions, MaskOptions, TrainConfig):
+class RunConfig(SampleOptions, MaskOptions, NewGeneratorOptions):
     eval_data: Paths = []
-    """The images to make samples of. Default: DATA itself."""
+    """The images to make samples of. Default: a fifth of DATA, which is then not trained on."""
 
 
-class StatsConfig(Options):
-    by: Names = ["victim", "target"]
-    """Any of victim, target, generator, kind, surrogate, defence, eps, label, dataset."""
+class StatsConfig(FormatOptions):
+    by: Names | None = None
+    """Any of victim, target, generator, kind, surrogate, defence, eps, label, dataset. Default: victim, target, and
+    kind if there are several."""
     only_correct: bool = False
     """Keep only sources that the victim classified correctly."""
-    exclude_already_target: bool = False
-    """Leave out sources that the victim took for the target before the attack."""
-    compare: Literal["generator", "kind", "surrogate", "dataset"] | None = None
+    exclude_already_target: bool = True
+    """Leave out sources that the victim took for the target before the attack. On, unless you give it =false."""
+    compare: Literal["generator", "kind", "surrogate", "eps", "dataset"] | None = None
     """Give paired differences between the values of this column, on the source-target pairs that they share."""
 
 
-class ExportConfig(Options):
+class SqlConfig(FormatOptions):
+    pass
+
+
+class ReportConfig(Options):
+    out: str | None = None
+    """The page to write. Default: DATASET/report.html."""
+
+
+class ExportConfig(OutputOptions):
     format: Literal["wds", "imagefolder"] = "wds"
     """WebDataset shards that timm reads, or a folder per class."""
     min_fooled: Annotated[int, Field(ge=0)] = 0
@@ -170,14 +225,14 @@ class ExportConfig(Options):
     """Fixes the split and the shuffle."""
 
 
-class PackConfig(LabelOptions):
+class PackConfig(LabelOptions, OutputOptions):
     classes: str = "imagenet"
     """What labels refer to: imagenet, or a text file with one class name a line."""
     shard_size: Count = 1000
     """Images in each shard."""
 
 
-class ImportConfig(Options):
+class ImportConfig(OutputOptions):
     surrogates: Names | None = None
     """What the checkpoint was trained against, by full timm name, such as resnet152.tv_in1k."""
     targets: Names = ["N8"]
@@ -188,7 +243,7 @@ class ImportConfig(Options):
     """Side of the images, in pixels. Default: the first surrogate's."""
 
 
-class ReproduceConfig(ClusterOptions, LabelOptions):
+class ReproduceConfig(ClusterOptions, LabelOptions, FormatOptions, OutputOptions):
     data: Paths = []
     """The photos to train on."""
     eval_data: Paths = []
@@ -230,9 +285,9 @@ class ModelFile(Options):
     name: str | None = None
     weights: str | None = None
     classes: tuple[str, ...] | str | None = None
-    size: Size | None = None
-    mean: tuple[float, float, float] | None = None
-    std: tuple[Annotated[float, Field(gt=0)], ...] | None = Field(None, min_length=3, max_length=3)
+    size: Size | tuple[Size, Size] | None = None
+    mean: tuple[float] | tuple[float, float, float] | None = None
+    std: tuple[float] | tuple[float, float, float] | None = None
     interpolation: Literal["bilinear", "bicubic"] | None = None
     class_map: dict[str, str | int] | None = None
 
@@ -244,6 +299,8 @@ COMMANDS: dict[str, type[Options]] = {
     "generate": GenerateConfig,
     "evaluate": EvaluateConfig,
     "stats": StatsConfig,
+    "sql": SqlConfig,
+    "report": ReportConfig,
     "export": ExportConfig,
     "pack": PackConfig,
     "import": ImportConfig,

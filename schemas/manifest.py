@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Record(BaseModel):
@@ -25,6 +25,10 @@ class GeneratorRecord(Record):
     recipe: dict[str, Any] = {}
     history: list[dict[str, float | None]] = []
     """Its training curve."""
+    fingerprints: dict[str, dict[str, list[float]]] = {}
+    """What each surrogate computes."""
+    prompts: dict[int, str] = {}
+    """The user's own, by class. A zero-shot victim takes them."""
 
 
 class VictimRecord(Record):
@@ -32,7 +36,7 @@ class VictimRecord(Record):
     hash: str | None
     """Of its weights. None for a victim that returns only labels."""
     precision: str
-    size: int | None
+    size: int | tuple[int, int] | None
     mean: list[float]
     std: list[float]
     interpolation: str
@@ -41,15 +45,34 @@ class VictimRecord(Record):
 
 class ShardRecord(Record):
     name: str
-    """Relative to the input's root. For a folder of images, the subfolder."""
+    """Relative to the root of the input that first had it. For a folder of images, the subfolder."""
     part: int
     """A large folder is read in parts. 0 otherwise."""
     stamp: str
-    """Size and time of the file. While it stays the same, the content is not read again."""
+    """Size and time of the file, when it was first read."""
     digest: str
     """Of its keys, labels and image bytes."""
     units: list[int]
     """How many images each of its units has, skipped ones included."""
+    scope: str | None = None
+    """What its sources' ids are made from, besides their own names and bytes. None for the ids of format 1."""
+    label_origins: list[str] = []
+    notes: list[str] = []
+    """What was left out of it, and why."""
+
+
+class InputRecord(Record):
+    """A shard that some job set out to read. Its name in the dataset is fixed here, before it is opened."""
+
+    name: str
+    part: int = 0
+    location: str | None = None
+    """Where it was last seen. None in a dataset of format 1, or in a copy that lost its hidden folder."""
+    stamp: str = ""
+    size: int = 0
+    files: dict[str, int] | None = None
+    """For a folder, its images' sizes by name, where they are known."""
+    scope: str | None = None
 
 
 class Plan(Record):
@@ -59,6 +82,11 @@ class Plan(Record):
     settings: dict[str, Any]
     class_names: list[str]
     generators: list[GeneratorRecord]
+
+    def prompts(self) -> dict[int, str]:
+        """The user's own, by class. Where generators differ, a multi-target one's holds."""
+        ordered = sorted(self.generators, key=lambda generator: generator.kind == "base")
+        return {index: prompt for generator in ordered for index, prompt in generator.prompts.items()}
 
 
 class Manifest(Plan):
@@ -71,6 +99,10 @@ class Manifest(Plan):
     counts: dict[str, int] | None
     """Rows by table. None while a job runs."""
     complete: bool
+    gaps: list[str] = []
+    """What an incomplete dataset lacks, in words."""
+    unread: list[str] = []
+    """Shards that a job set out to read, and that have no rows yet."""
     versions: dict[str, str]
 
 

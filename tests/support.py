@@ -10,8 +10,12 @@ import sys
 import tarfile
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +23,9 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
+from cgnc.errors import InputError
 from pipeline import storage
+from pipeline.progress import Tally
 from schemas.tables import SCHEMAS
 
 ROOT = Path(__file__).parents[1]
@@ -65,16 +71,16 @@ def write(path, content):
 
 
 def label_of(number):
-    """Some photos have no label, and some are of a target."""
+    """Some photos have no label, and some are of a target. They are made up, so a victim would refuse 24 or more."""
     return (None, 150, 3, 999, 0)[number % 5]
 
 
-def write_shards(folder, shards=2, each=5, first=0):
+def write_shards(folder, shards=2, each=5, first=0, labelled=True):
     for shard in range(first, first + shards):
         members = {}
         for number in range(shard * each, (shard + 1) * each):
             members[f"{number}.png"] = encoded(photo(number))
-            if label_of(number) is not None:
+            if labelled and label_of(number) is not None:
                 members[f"{number}.cls"] = str(label_of(number)).encode()
         write(f"{folder}/{shard:02d}.tar", tar_bytes(members))
     return str(folder)
@@ -156,3 +162,36 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextmanager
+def without_ray():
+    """`generate` and `evaluate` do their units in this process, for tests of many commands in a row."""
+
+    def fan_out(items, split, start, wanted, most):
+        failures = []
+        with ThreadPoolExecutor(1) as pool:
+            worker = start(pool)
+            for item in items:
+                try:
+                    units = list(split(item)) if split else [item]
+                except InputError as error:
+                    failures.append(str(error))
+                    continue
+                for unit in units:
+                    worker(unit)
+        return failures
+
+    @contextmanager
+    def tracked(*_):
+        tally = Tally()
+        yield SimpleNamespace(
+            **{name: SimpleNamespace(remote=getattr(tally, name)) for name in vars(Tally) if name[0] != "_"}
+        )
+
+    with ExitStack() as stack:
+        stack.enter_context(patch("pipeline.cluster.Connection.start"))
+        stack.enter_context(patch("ray.get", lambda value: value))
+        for command in ("generate", "evaluate"):
+            stack.enter_context(patch.multiple(f"pipeline.stages.{command}", fan_out=fan_out, tracked=tracked))
+        yield

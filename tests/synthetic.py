@@ -9,11 +9,12 @@ from pipeline.dataset.layout import Dataset, transfer_name
 from schemas.manifest import GeneratorRecord, Plan
 
 NAMES = ["plain", "=cmd|'/c calc'!A0", r"<img src=x onerror=alert(1)> \input{x}_50% '); DROP TABLE t;--", "other"]
+NAMES += ["fifth", "sixth"]
 
 
-def begin_dataset(folder, names):
+def begin_dataset(folder, names, eps=16):
     records = [
-        GeneratorRecord(name=kind, hash=kind, kind=kind, targets=[1, 2], eps=16, surrogates={"white": None})
+        GeneratorRecord(name=kind, hash=kind, kind=kind, targets=[1, 2], eps=eps, surrogates={"white": None})
         for kind in ("base", "mft")
     ]
     dataset = Dataset(folder)
@@ -22,8 +23,10 @@ def begin_dataset(folder, names):
 
 
 def write_dataset(folder, names, rows):
-    dataset, files = begin_dataset(folder, names), defaultdict(list)
+    dataset, files = begin_dataset(folder, names, rows[0]["eps"]), defaultdict(list)
     for row in rows:
         files[transfer_name(f"{int(row['source_id']) % 3}-00000", row["victim"], row["defence"])].append(row)
     for name, own in files.items():
         pq.write_table(pa.Table.from_pylist(own, dataset.schema("transfers")), dataset.file("transfers", name))
+    dataset.summarise()
+    return folder

@@ -14,6 +14,7 @@ from tests.support import RESNET, ROOT, cgnc, free_port, write
 @pytest.fixture
 def cli(capsys, monkeypatch):
     def run(*arguments):
+        monkeypatch.setattr("signal.signal", lambda *_: None)
         monkeypatch.setattr(sys, "argv", ["cgnc", *map(str, arguments)])
         monkeypatch.setattr("pipeline.cluster.Connection.start", lambda *_: pytest.fail("Ray was started"))
         try:
@@ -72,6 +73,8 @@ def test_results_go_to_stdout(cli, dataset):
     assert cli("sql", dataset, "SELECT count(*) AS n FROM samples", "--format", "csv") == (0, "n\n38\n", "")
     assert "generate finished, 100.0%" in cli("status", dataset)[1]
     assert cli("stats", dataset, "--by", "victim")[1].splitlines()[3].split()[:3] == [RESNET, "yes", "38"]
+    headline = cli("stats", dataset)[1].partition("Black-box targeted success")[2]
+    assert "resnet18.a1_in1k (multi-target, eps 16)" in headline and "resnet18.a1_in1k (fine-tuned, eps 16)" in headline
 
 
 def test_flags_win_over_a_table_and_that_over_the_top_level(tmp_path):
@@ -79,9 +82,32 @@ def test_flags_win_over_a_table_and_that_over_the_top_level(tmp_path):
         '\ufeffeps = 4\r\nseed = 1\r\nminutes = 2\r\nvictims = "x"\r\n[train]\r\neps = 8\r\ntargets = [150, "fig"]\r\n'
     )
     config = configure(TrainConfig, {"config": write(tmp_path / "a.toml", text), "steps": 5})
-    assert (config.eps, config.seed, config.steps, config.minutes, config.targets) == (8, 1, 5, None, ["150", "fig"])
+    assert (config.eps, config.seed, config.steps, config.minutes, config.targets) == (8, 1, 5, None, ["#150", "fig"])
     with pytest.raises(InputError, match="Did you mean 'steps'"):
         configure(TrainConfig, {"config": write(tmp_path / "b.toml", "setps = 3")})
+
+
+def test_recipes_are_merged_field_by_field(tmp_path):
+    text = "recipe = { batch = 4, warp = 0 }\n[train]\nrecipe = { learning-rate = 0.5, warp = 0.1 }"
+    config = configure(TrainConfig, {"config": write(tmp_path / "a.toml", text), "recipe": {"batch": 2}})
+    assert config.recipe == {"batch": 2, "warp": 0.1, "learning_rate": 0.5}
+
+
+def test_one_config_serves_every_command(cli, dataset, inputs, tmp_path):
+    text = f'surrogates = "{RESNET}"\nformat = "csv"\nout = "{tmp_path}/shards"\n[report]\nout = "{tmp_path}/a.html"'
+    config = ["--config", write(tmp_path / "a.toml", text)]
+    generator = ["--generator", inputs / "child.safetensors", "--victims", "none"]
+    assert cli("generate", inputs / "shards", *generator, "--dry-run", *config)[0] == 0
+    assert cli("stats", dataset, "--by", "none", *config)[1].startswith("is_surrogate,samples,")
+    assert cli("export", dataset, *config)[0] == cli("report", dataset, *config)[0] == 0
+    assert (tmp_path / "shards/_info.json").exists() and (tmp_path / "a.html").exists()
+    assert cli("export", dataset)[::2] == (2, "cgnc: Give --out, or `out` in the config file.\n")
+
+
+@pytest.mark.parametrize("line", ["eps = true", "targets = [true]", "recipe = { batch = true }"])
+def test_a_switch_is_no_number(cli, inputs, tmp_path, line):
+    code, _, err = cli("train", inputs / "shards", "--out", tmp_path, "--config", write(tmp_path / "a.toml", line))
+    assert code == 2 and "not a switch" in err
 
 
 def test_the_first_writer_of_a_file_wins(place):

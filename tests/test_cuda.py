@@ -156,7 +156,7 @@ class Learning(unittest.TestCase):
             with self.subTest(name):
                 generator = fresh(name)
                 recipe = replace(preset.train, batch=4, contrast=(1, 1), views=preset.train.views[:1])
-                own = DistributionLoss([surrogate], images[1:], 32) if recipe.loss == "distribution" else None
+                own = DistributionLoss([surrogate], {426: images[1:]}, 32) if recipe.loss == "distribution" else None
                 before, after = losses_before_and_after(generator, [surrogate], recipe, 30, own)
                 self.assertEqual(generator.device.type, "cuda")
                 self.assertLess(after, before)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 from PIL import Image
 
-from pipeline import storage
 from pipeline.analysis.sql import connect, scan
 from pipeline.dataset.layout import Dataset, unit_of
-from pipeline.sources.images import Pixels, decode_stored
+from pipeline.dataset.row_groups import images_where
+from pipeline.sources.images import Pixels
 
 EXAMPLES = 12
 QUALITY_SAMPLES = 48
@@ -52,9 +51,11 @@ def examples(dataset: Dataset) -> list[Example]:
                 FROM {scan(dataset, "samples", units)} s
                 JOIN (SELECT source_id, key FROM {scan(dataset, "sources", units)}) USING (source_id)
                 LEFT JOIN (
-                    SELECT sample_id, avg(success::INT) FILTER (NOT is_surrogate) AS fooled,
+                    SELECT sample_id,
+                        avg((success AND clean_pred <> target)::INT) FILTER (NOT is_surrogate) AS fooled,
                         list({{victim: victim, white: is_surrogate, clean: clean_pred, adv: adv_pred,
-                               success: success}} ORDER BY is_surrogate, victim) AS predictions
+                               success: success AND clean_pred <> target}}
+                             ORDER BY is_surrogate, victim) AS predictions
                     FROM {scan(dataset, "transfers", transfers)} GROUP BY ALL) USING (sample_id)
                 ORDER BY row_number() OVER (PARTITION BY source_id ORDER BY sample_id), sample_id
                 LIMIT {QUALITY_SAMPLES}"""
@@ -62,8 +63,8 @@ def examples(dataset: Dataset) -> list[Example]:
             .to_arrow_table()
             .to_pylist()
         )
-    sources = _images(dataset, "sources", units, "source_id", {row["source_id"] for row in rows})
-    samples = _images(dataset, "samples", units, "sample_id", {row["sample_id"] for row in rows})
+    sources = images_where(dataset, "sources", units, "source_id", {row["source_id"] for row in rows})
+    samples = images_where(dataset, "samples", units, "sample_id", {row["sample_id"] for row in rows})
     return [Example(row, sources[row["source_id"]], samples[row["sample_id"]]) for row in rows]
 
 
@@ -72,22 +73,6 @@ def shown(candidates: list[Example]) -> list[Example]:
     failures = [one for one in candidates if one.row["fooled"] < 0.5]
     successes = [one for one in candidates if one.row["fooled"] >= 0.5][: EXAMPLES - min(len(failures), EXAMPLES // 3)]
     return (successes + failures)[:EXAMPLES]
-
-
-def _images(dataset: Dataset, table: str, units: list[str], column: str, wanted: set[str]) -> dict[str, Pixels]:
-    """Reads only the row groups that hold one of `wanted`."""
-    found: dict[str, Pixels] = {}
-    for unit in units:
-        with storage.opened(dataset.file(table, unit), cache_type="none") as raw:
-            file = pq.ParquetFile(raw)
-            for group in range(file.num_row_groups):
-                ids = file.read_row_group(group, [column])[column].to_pylist()
-                if wanted.intersection(ids):
-                    cells = file.read_row_group(group, ["image"])["image"]
-                    found |= {
-                        one: decode_stored(cell["bytes"].as_py()) for one, cell in zip(ids, cells) if one in wanted
-                    }
-    return found
 
 
 def _picture(pixels: Pixels) -> bytes:

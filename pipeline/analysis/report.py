@@ -13,9 +13,12 @@ from pipeline import storage
 from pipeline.analysis import gallery
 from pipeline.analysis.charts import training_curves
 from pipeline.analysis.formats import cell, undefended
-from pipeline.analysis.sql import sql
-from pipeline.analysis.stats import stats
+from pipeline.analysis.headline import KINDS, headline
+from pipeline.analysis.sql import query_table
+from pipeline.analysis.stats import stats_table
 from pipeline.dataset.layout import Dataset
+from pipeline.settings import configure
+from schemas.configs import ReportConfig, StatsConfig
 
 _MOST_TARGETS = 40
 _PAGES = jinja2.Environment(
@@ -25,18 +28,20 @@ _PAGES.filters["percent"] = lambda value: cell(None if value is None else float(
 _PAGES.filters["data"] = lambda content, kind: f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def report(dataset: storage.Location, out: storage.Location | None = None) -> str:
+def report(dataset: storage.Location, out: storage.Location | None = None, **options: Any) -> str:
     """Write the page, by default as report.html in the dataset's folder, and return where it is."""
     opened = Dataset.open(dataset)
+    out = configure(ReportConfig, options | {"out": out}).out
     url = storage.absolute(out) if out else storage.join(opened.url, "report.html")
     if not url.lower().endswith((".html", ".htm")):
         raise InputError(f"--out names the page, and must end in .html, not {storage.redacted(url)}.")
     plan = opened.plan
 
     def rows(**options: Any) -> list[dict[str, Any]]:
-        return stats(opened.url, **options).to_pylist()
+        return stats_table([opened], StatsConfig(**options)).to_pylist()
 
-    by_victim = rows(by="victim,defence")
+    summary = headline(opened)
+    by_defence = rows(by="victim,defence,kind,eps")
     kinds = {generator.kind for generator in plan.generators}
     paired = []
     with suppress(InputError):  # The two kinds may share no target.
@@ -47,12 +52,13 @@ def report(dataset: storage.Location, out: storage.Location | None = None) -> st
     page = _PAGES.get_template("report.html.j2").render(
         plan=plan,
         name=lambda index: "unknown" if index is None else "another class" if index < 0 else plan.class_names[index],
-        totals=sql(opened.url, f"SELECT {totals}, {counts} FROM samples").to_pylist()[0],
+        totals=query_table(opened, f"SELECT {totals}, {counts} FROM samples").to_pylist()[0],
         surrogates=sorted({name for generator in plan.generators for name in generator.surrogates}),
-        overall={row["is_surrogate"]: row for row in undefended(rows(by="none"))},
-        by_victim=sorted(undefended(by_victim), key=lambda row: row["is_surrogate"]),
-        heat=_grid(undefended(rows(by="victim,target")), "target"),
-        defences=_grid(by_victim, "defence") if len({row["defence"] for row in by_victim}) > 1 else None,
+        gaps=opened.warn_if_incomplete(),
+        caveats=summary.caveats,
+        by_victim=summary.rows,
+        heat=_grids(undefended(rows(by="victim,target,kind,eps")), "target"),
+        defences=_grids(by_defence, "defence") if any(row["defence"] != "none" for row in by_defence) else None,
         paired=sorted(
             (row for row in paired if (row["first"], row["second"]) == ("base", "mft")),
             key=lambda row: row["is_surrogate"],
@@ -65,6 +71,14 @@ def report(dataset: storage.Location, out: storage.Location | None = None) -> st
     )
     storage.publish(url, page.encode())
     return storage.redacted(url)
+
+
+def _grids(rows: list[dict[str, Any]], key: str) -> dict[str, dict[str, Any]]:
+    """One grid for each kind of generator and each eps, by its title."""
+    groups = defaultdict(list)
+    for row in sorted((row for row in rows if row["samples"]), key=lambda row: (row["kind"], row["eps"])):
+        groups[f"{KINDS[row['kind']]}, eps {row['eps']}"].append(row)
+    return {title: _grid(own, key) for title, own in groups.items()}
 
 
 def _grid(rows: list[dict[str, Any]], key: str) -> dict[str, Any]:

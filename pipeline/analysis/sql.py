@@ -21,6 +21,11 @@ def sql(dataset: storage.Location, query: str) -> pa.Table:
     The views have no `image` column, so that no query reads image bytes by accident.
     """
     opened = Dataset.open(dataset)
+    opened.warn_if_incomplete()
+    return query_table(opened, query)
+
+
+def query_table(opened: Dataset, query: str) -> pa.Table:
     with connect(opened) as database:
         database.register("classes", class_table(opened))
         database.register("generators", generator_table(opened))

@@ -16,16 +16,17 @@ import pyarrow as pa
 from scipy.special import stdtrit
 
 from cgnc.errors import InputError
-from pipeline import escaping, storage
+from pipeline import storage
 from pipeline.analysis.sql import connect, generator_table, scan
-from pipeline.dataset.layout import Dataset, unit_of
+from pipeline.dataset.layout import Dataset, unit_of, victim_id
+from pipeline.progress import say
 from pipeline.settings import configure
 from schemas.configs import StatsConfig
 
 KEYS = ("dataset", "victim", "target", "generator", "kind", "surrogate", "defence", "eps", "label")
 Z = 1.959964
 _FILES_AT_ONCE = 256
-_COUNTED = ("success", "target_rank", "adv_pred", "clean_pred", "label")
+_COUNTED = ("success", "target_rank", "adv_pred", "clean_pred", "label", "target", "counts")
 
 Datasets = storage.Location | Iterable[storage.Location]
 
@@ -33,13 +34,19 @@ Datasets = storage.Location | Iterable[storage.Location]
 def stats(datasets: Datasets, **options: Any) -> pa.Table:
     """One row per group. Rates are fractions. docs/queries.md defines the columns and their denominators.
 
-    Groups are always split by `is_surrogate` too, and by dataset and defence where there are several,
-    so that no mean mixes white-box with black-box rows, or defended with undefended ones.
+    Groups are always split by `is_surrogate` too, and by dataset, eps and defence where there are several,
+    so that no mean mixes white-box with black-box rows, one bound with another, or defended with undefended rows.
     """
     config = configure(StatsConfig, options)
     opened = [Dataset.open(one) for one in ([datasets] if isinstance(datasets, str | os.PathLike) else datasets)]
     if not opened:
         raise InputError("No dataset was given.")
+    for dataset in opened:
+        dataset.warn_if_incomplete()
+    return stats_table(opened, config)
+
+
+def stats_table(opened: list[Dataset], config: StatsConfig) -> pa.Table:
     keys = _keys(config, opened)
     if (config.compare or {"target", "label"} & set(keys)) and len({tuple(d.plan.class_names) for d in opened}) > 1:
         raise InputError("These datasets have different classes, so they cannot be compared by target or label.")
@@ -47,44 +54,71 @@ def stats(datasets: Datasets, **options: Any) -> pa.Table:
         kinds = pa.concat_tables(map(generator_table, opened)).group_by(["generator", "kind"]).aggregate([])
         database.register("kinds", kinds)
         rows = _paired(database, opened, config, keys) if config.compare else _rates(database, opened, config, keys)
-    if "defence" not in config.by and all(row["defence"] == "none" for row in rows):
+    titles = _titles(opened)
+    for row in rows:  # Until here a dataset is its place among the arguments, so that it sorts as it was given.
+        for key in {"dataset", *(["first", "second"] if config.compare == "dataset" else [])} & row.keys():
+            row[key] = titles[row[key]]
+    if config.compare == "dataset":
+        _name_unpaired(opened, titles)
+    if "defence" not in (config.by or ()) and all(row["defence"] == "none" for row in rows):
         keys.remove("defence")
     return _as_table(rows, keys, config, opened[0].plan.class_names)
 
 
 def _keys(config: StatsConfig, datasets: list[Dataset]) -> list[str]:
-    for key in set(config.by) - {*KEYS, "none"}:
+    generators = [generator for dataset in datasets for generator in dataset.plan.generators]
+    has_kinds = any(len({one.kind for one in dataset.plan.generators}) > 1 for dataset in datasets)
+    by = config.by or ["victim", "target", *["kind"] * (has_kinds and config.compare in (None, "dataset"))]
+    for key in set(by) - {*KEYS, "none"}:
         raise InputError(f"stats cannot group by {key!r}. It takes none, or any of {', '.join(KEYS)}.")
-    keys = ["dataset"] * (len(datasets) > 1 and not config.compare) + config.by + ["defence", "is_surrogate"]
+    keys = ["dataset"] * (len(datasets) > 1 and not config.compare) + by
+    if config.compare:  # The two sides may differ in eps, as long as neither has several.
+        has_bounds = config.compare == "dataset" and all(len({g.eps for g in d.plan.generators}) > 1 for d in datasets)
+    else:
+        has_bounds = len({generator.eps for generator in generators}) > 1
+    keys += ["eps"] * has_bounds + ["defence", "is_surrogate"]
     return [key for key in dict.fromkeys(keys) if key not in ("none", config.compare)]
 
 
 def _chunks(datasets: list[Dataset], config: StatsConfig, keys: list[str]) -> Iterator[str]:
     """SQL for the rows of a few units at a time. The rows of one source always come together."""
     names = [dataset.names("transfers") for dataset in datasets]
-    # Datasets may cut one shard into different units, so across them only the shard keeps a source together.
-    group = unit_of if len(datasets) == 1 else lambda name: name.partition("-")[0]
+    # Datasets may have one source in shards of different names, so pairing them needs all rows at once.
+    is_across = len(datasets) > 1 and config.compare
     groups: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for number, own in enumerate(names):
         for name in own:
-            groups[group(name)].append((number, name))
+            groups["" if is_across else unit_of(name)].append((number, name))
     chunks: list[list[tuple[int, str]]] = [[]]
     for members in groups.values():
         if len(chunks[-1]) >= _FILES_AT_ONCE:
             chunks.append([])
         chunks[-1] += members
-    conditions = [
-        "true",
-        *["clean_pred = label"] * config.only_correct,
-        *["clean_pred <> target"] * config.exclude_already_target,
-    ]
+    condition = "clean_pred = label" if config.only_correct else "true"
+    counts = "clean_pred <> target" if config.exclude_already_target else "true"
+    # The ids of format 1 come from the shard's name and the key, so with such a dataset those are what is paired.
+    by_name = is_across and any(dataset.plan.format == 1 for dataset in datasets)
     join = "JOIN kinds USING (generator)" if "kind" in (*keys, config.compare) else ""
     for chunk in chunks:
         selects = []
-        for number, (dataset, title) in enumerate(zip(datasets, _titles(datasets))):
+        for number, dataset in enumerate(datasets):
             files = scan(dataset, "transfers", [name for owner, name in chunk if owner == number])
-            selects.append(f"SELECT *, {escaping.sql(title)} AS dataset FROM {files}")
-        yield f"(SELECT * FROM ({' UNION ALL '.join(selects)}) {join} WHERE {' AND '.join(conditions)})"
+            if by_name:
+                files = f"""(SELECT t.* REPLACE (shard || chr(0) || key AS source_id)
+                    FROM {files} t JOIN {scan(dataset, "sources")} USING (source_id))"""
+            selects.append(f"SELECT *, {number} AS dataset, {counts} AS counts FROM {files}")
+        yield f"(SELECT * FROM ({' UNION ALL '.join(selects)}) {join} WHERE {condition})"
+
+
+def _name_unpaired(datasets: list[Dataset], titles: list[str]) -> None:
+    scored = [{tuple(name.split("-")[2:]) for name in dataset.names("transfers")} for dataset in datasets]
+    for dataset, title, own in zip(datasets, titles, scored):
+        names = {victim_id(victim.name): victim.name for victim in dataset.victims()}
+        for victim, defence in sorted(pair for pair in own if sum(pair in other for other in scored) == 1):
+            behind = "" if defence == "none" else f" behind {defence}"
+            say(
+                f"{names.get(victim, victim)}{behind} is left out: only {title} has it. evaluate adds it to the others."
+            )
 
 
 def _titles(datasets: list[Dataset]) -> list[str]:
@@ -104,7 +138,9 @@ def _summed(database: duckdb.DuckDBPyConnection, queries: Iterable[str], keys: l
         database.register(
             "parts", part if total is None else pa.concat_tables([total, part.select(total.column_names)])
         )
-        sums = ", ".join(f"sum({name})::DOUBLE AS {name}" for name in part.schema.names if name not in keys)
+        sums = ", ".join(
+            f"coalesce(sum({name}), 0)::DOUBLE AS {name}" for name in part.schema.names if name not in keys
+        )
         total = database.sql(f"SELECT {grouping}, {sums} FROM parts GROUP BY ALL ORDER BY {grouping}").to_arrow_table()
     return total.to_pylist()
 
@@ -138,9 +174,10 @@ def _rates(
     database: duckdb.DuckDBPyConnection, datasets: list[Dataset], config: StatsConfig, keys: list[str]
 ) -> list[dict[str, Any]]:
     counts = {
-        "ranked": "count(target_rank)",
-        "top5": "count(*) FILTER (target_rank <= 5)",
-        "fooled": "count(*) FILTER (adv_pred <> clean_pred)",
+        "already": "count(*) FILTER (clean_pred = target)",
+        "ranked": "count(target_rank) FILTER (counts)",
+        "top5": "count(*) FILTER (counts AND target_rank <= 5)",
+        "fooled": "count(*) FILTER (counts AND adv_pred <> clean_pred)",
         "labelled": "count(label)",
         "correct": "count(*) FILTER (clean_pred = label)",
     }
@@ -152,22 +189,33 @@ def _rates(
                 SELECT {", ".join(dict.fromkeys([*keys, *_COUNTED]))},
                     hash({grouping}) AS own, hash(source_id) AS source
                 FROM {rows}),
-            per_source AS (SELECT own, count(*) AS n, count(*) FILTER (success) AS s FROM narrow GROUP BY own, source)
+            per_source AS (
+                SELECT own, count(*) AS n, count(*) FILTER (success) AS s FROM narrow WHERE counts GROUP BY own, source)
             SELECT * EXCLUDE own FROM (SELECT own, {_moments("n", "s")} FROM per_source GROUP BY own)
-            JOIN (SELECT own, {grouping}, {totals} FROM narrow GROUP BY ALL) USING (own)"""
+            RIGHT JOIN (SELECT own, {grouping}, {totals} FROM narrow GROUP BY ALL) USING (own)"""
         for rows in _chunks(datasets, config, keys)
     )
+    # Among five classes or fewer, every target is in the top five.
+    has_top5 = all(len(dataset.plan.class_names) > 5 for dataset in datasets)
     return [
         {key: sums[key] for key in keys}
-        | {"samples": int(sums["n"]), "sources": int(sums["sources"]), "success": sums["s"] / sums["n"]}
-        | dict(zip(("low", "high"), _wilson(sums)))
-        | {"top5": sums["top5"] / sums["ranked"] if sums["ranked"] else None, "fooling": sums["fooled"] / sums["n"]}
+        | dict(zip(("low", "high"), _wilson(sums) if sums["n"] else (None, None)))
         | {
+            "samples": int(sums["n"]),
+            "sources": int(sums["sources"]),
+            "success": _ratio(sums["s"], sums["n"]),
+            "top5": _ratio(sums["top5"], sums["ranked"]) if has_top5 else None,
+            "fooling": _ratio(sums["fooled"], sums["n"]),
             "labelled": int(sums["labelled"]),
-            "clean_accuracy": sums["correct"] / sums["labelled"] if sums["labelled"] else None,
+            "clean_accuracy": _ratio(sums["correct"], sums["labelled"]),
+            "already_target": int(sums["already"]),
         }
         for sums in _summed(database, queries, keys)
     ]
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
 
 
 def _paired(
@@ -182,7 +230,7 @@ def _paired(
         f"""WITH sides AS (
                 SELECT {", ".join(pair)}, {config.compare} AS side,
                     bool_or(is_surrogate) AS white, avg(success::INT) AS hit
-                FROM {rows} GROUP BY ALL),
+                FROM {rows} WHERE counts GROUP BY ALL),
             pairs AS (
                 SELECT {", ".join(f"a.{key}" for key in pair)}, a.white OR b.white AS is_surrogate,
                     a.side AS first, b.side AS second, a.hit AS before, b.hit - a.hit AS gain
@@ -222,10 +270,11 @@ def _as_table(rows: list[dict[str, Any]], keys: list[str], config: StatsConfig, 
                 row[f"{key}_name"] = None if row[key] is None else class_names[row[key]]
     count, rate = pa.int64(), pa.float64()
     if config.compare:
-        fields += [("first", pa.string()), ("second", pa.string()), ("pairs", count), ("sources", count)]
+        side = types.get(config.compare, pa.string())
+        fields += [("first", side), ("second", side), ("pairs", count), ("sources", count)]
         fields += zip(("first_success", "second_success", "difference", "low", "high"), itertools.repeat(rate))
     else:
         fields += [("samples", count), ("sources", count)]
         fields += zip(("success", "low", "high", "top5", "fooling"), itertools.repeat(rate))
-        fields += [("labelled", count), ("clean_accuracy", rate)]
+        fields += [("labelled", count), ("clean_accuracy", rate), ("already_target", count)]
     return pa.Table.from_pylist(rows, pa.schema(fields))

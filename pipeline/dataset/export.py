@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cgnc.errors import InputError
-from pipeline import escaping, storage
-from pipeline.dataset.identity import in_validation
+from pipeline import storage
 from pipeline.dataset.layout import Dataset, short_hash, unit_of
-from pipeline.dataset.row_groups import RowGroup, row_groups
+from pipeline.dataset.row_groups import RowGroup, read_column, row_groups
 from pipeline.progress import counted, say
-from pipeline.settings import check_folder, claim_folder, configure
+from pipeline.settings import check_folder, claim_folder, configure, output_url
 from pipeline.shard_writer import write_index, write_shards
-from pipeline.sources.reader import Spool
+from pipeline.sources.images import as_png
+from pipeline.sources.labels import class_folder
+from pipeline.sources.spool import Spool
 from schemas.configs import ExportConfig
 
 GROUPS_AT_ONCE = 128
@@ -27,23 +28,28 @@ Item = tuple[dict[str, Any], bytes]
 """A row with its `key`, and its image."""
 
 
-def export(dataset: storage.Location, out: storage.Location, **options: Any) -> dict[str, Any]:
-    """Image bytes are copied as they are. Samples without a label are left out: a target is never a label."""
-    config = configure(ExportConfig, options)
-    opened, url = Dataset.open(dataset), storage.absolute(out)
+def export(dataset: storage.Location, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
+    """Pixels stay as they are. Samples without a label are left out: a target is never a label."""
+    config = configure(ExportConfig, options | {"out": out})
+    opened, url = Dataset.open(dataset), output_url(config)
     names = opened.plan.class_names
     transfers = opened.undefended() if config.min_fooled else []
     settings = config.model_dump() | {"dataset": short_hash(opened.plan.settings, opened.names("samples"), transfers)}
+    # An export of an earlier version split and stored its images in another way, and must not be added to.
+    settings |= {"version": 2 if config.validation or config.min_fooled or config.format == "imagefolder" else None}
     check_folder(url, settings)
+    opened.warn_if_incomplete()
     groups = row_groups(opened, ["samples", *["sources"] * bool(config.clean)])
     if not any(group.labelled for group in groups):
         raise InputError(f"Nothing to export: no sample of {opened} has a label, and training needs the true class.")
     random.Random(config.seed).shuffle(groups)
     fooled = _fooled(opened, transfers)
 
+    held_out = _held_out(opened, config, fooled)
+
     splits = []
     for split in ["train", "validation"] if config.validation else ["train"]:
-        items = _items(groups, config, fooled, split)
+        items = _items(groups, config, fooled, held_out, split)
         if (first := next(items, None)) is None:
             raise InputError(f"Nothing to export as {split}. Lower --min-fooled, or change --validation.")
         claim_folder(url, settings, empty=True)
@@ -56,7 +62,7 @@ def export(dataset: storage.Location, out: storage.Location, **options: Any) -> 
         write_index(url, splits)
     else:
         # Loaders number the folders that they find. timm's --class-map takes this file and keeps our numbers.
-        lines = (f"{_folder(label, names)}\n" for label in range(len(names)))
+        lines = (f"{class_folder(label, names)}\n" for label in range(len(names)))
         storage.publish(storage.join(url, "class_map.txt"), "".join(lines).encode())
     if unlabelled := sum(group.rows - group.labelled for group in groups if group.table == "samples"):
         say(f"{unlabelled:,} samples have no label, and were left out.")
@@ -68,7 +74,8 @@ def _fooled(dataset: Dataset, transfers: list[str]) -> dict[str, Any]:
 
     def hits(name: str) -> Any:
         rows = pq.ParquetFile(pa.BufferReader(storage.read(dataset.file("transfers", name)))).read()
-        return (rows["success"].to_numpy() & ~rows["is_surrogate"].to_numpy()).astype("uint16")
+        is_new = rows["clean_pred"].to_numpy() != rows["target"].to_numpy()
+        return (rows["success"].to_numpy() & is_new & ~rows["is_surrogate"].to_numpy()).astype("uint16")
 
     fooled: dict[str, Any] = {}
     for name, own in zip(transfers, storage.in_parallel(hits, transfers)):
@@ -76,11 +83,28 @@ def _fooled(dataset: Dataset, transfers: list[str]) -> dict[str, Any]:
     return fooled
 
 
-def _items(groups: list[RowGroup], config: ExportConfig, fooled: dict[str, Any], split: str) -> Iterator[Item]:
+def _held_out(dataset: Dataset, config: ExportConfig, fooled: dict[str, Any]) -> set[str]:
+    """That share of the sources that are exported, to the nearest one. No photo is then on both sides."""
+    if not config.validation:
+        return set()
+
+    def exported(unit: str) -> set[str]:
+        url = dataset.file("sources" if config.clean else "samples", unit)
+        counts = itertools.repeat(config.min_fooled) if config.clean else fooled.get(unit, itertools.repeat(0))
+        rows = zip(read_column(url, "source_id"), read_column(url, "label"), counts)
+        return {source for source, label, count in rows if label is not None and count >= config.min_fooled}
+
+    sources = set().union(*storage.in_parallel(exported, dataset.names("sources" if config.clean else "samples")))
+    count = min(max(1, round(config.validation * len(sources))), len(sources) - 1)
+    return set(sorted(sources, key=lambda source: short_hash(source, config.seed))[:count])
+
+
+def _items(
+    groups: list[RowGroup], config: ExportConfig, fooled: dict[str, Any], held_out: set[str], split: str
+) -> Iterator[Item]:
     def keys(group: RowGroup, position: int, row: dict[str, Any]) -> list[str]:
         """One for each copy of the row that belongs in this split."""
-        held_out = in_validation(row["source_id"], config.validation, config.seed)
-        if row["label"] is None or held_out != (split == "validation"):
+        if row["label"] is None or (row["source_id"] in held_out) != (split == "validation"):
             return []
         if group.table == "sources":
             return [f"{row['source_id']}-{copy}" for copy in range(config.clean)]
@@ -92,8 +116,8 @@ def _items(groups: list[RowGroup], config: ExportConfig, fooled: dict[str, Any],
         for group in groups[start : start + GROUPS_AT_ONCE]:
             for position, row in enumerate(group.read(), group.first):
                 if own := keys(group, position, row):
-                    spool.add("", "", None, row.pop("image")["bytes"])
-                    order += [(row | {"key": key}, spool.entries[-1]) for key in own]
+                    entry = spool.store("", "", row.pop("image")["bytes"])
+                    order += [(row | {"key": key}, entry) for key in own]
         random.Random(f"{config.seed} {start}").shuffle(order)
         yield from ((row, spool.read(entry)) for row, entry in order)
 
@@ -106,13 +130,12 @@ def _member(item: Item) -> dict[str, Any]:
     return {"__key__": row["key"], "webp": image, "cls": str(row["label"]).encode(), "json": json.dumps(about).encode()}
 
 
-def _folder(label: int, names: list[str]) -> str:
-    return f"{label:0{len(str(len(names) - 1))}d}_{escaping.file_name(names[label])}"
-
-
 def _write_folder(items: Iterator[Item], url: str, names: list[str]) -> int:
     def write(item: Item) -> None:
-        storage.publish(storage.join(url, _folder(item[0]["label"], names), f"{item[0]['key']}.webp"), item[1])
+        # timm's folder reader finds no WebP files.
+        storage.publish(
+            storage.join(url, class_folder(item[0]["label"], names), f"{item[0]['key']}.png"), as_png(item[1])
+        )
 
     count = 0
     while chunk := list(itertools.islice(items, 256)):

@@ -1,5 +1,7 @@
 """What follows from a row's other columns: its id, and how far a sample is from its source."""
 
+import hashlib
+
 import numpy as np
 
 from pipeline.dataset.layout import short_hash
@@ -8,8 +10,14 @@ from pipeline.sources.images import Pixels
 _ID_DIGITS = 32
 
 
-def source_id(shard: str, key: str) -> str:
-    return short_hash(shard, key, digits=_ID_DIGITS)
+def source_id(scope: str | None, shard: str, key: str, content: bytes) -> str:
+    """From the photo itself, so that it is the same wherever the input lies and whatever is read with it.
+
+    Format 1 has no scope. Its ids come from paths below the input's root.
+    """
+    if scope is None:
+        return short_hash(shard, key, digits=_ID_DIGITS)
+    return short_hash(scope, key.removeprefix(f"{shard}/"), hashlib.sha256(content).hexdigest(), digits=_ID_DIGITS)
 
 
 def sample_id(source: str, generator_hash: str, target: int, eps: int) -> str:
@@ -21,8 +29,3 @@ def distortion(source: Pixels, sample: Pixels) -> tuple[int, float]:
     change = np.maximum(source, sample) - np.minimum(source, sample)
     squared = int(np.square(change, dtype=np.uint16).sum(dtype=np.uint64)) / change.size
     return int(change.max()), float(10 * np.log10(255**2 / squared)) if squared else float("inf")
-
-
-def in_validation(source: str, share: float, seed: int) -> bool:
-    """By the source alone, so that no photo is on both sides, in this dataset or in another of the same input."""
-    return int(short_hash(source, seed, digits=8), 16) < share * 16**8

@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 from cgnc.errors import InputError
 from pipeline import storage
 from pipeline.dataset.card import card
+from pipeline.progress import last_heartbeat, say
 from pipeline.settings import require_same
 from schemas import tables
-from schemas.manifest import FORMAT, Manifest, Plan, ShardRecord, VictimRecord
+from schemas.manifest import FORMAT, InputRecord, Manifest, Plan, ShardRecord, VictimRecord
 
 _SECONDS = ".cgnc/seconds"
 EMPTY = "empty"
@@ -111,16 +112,62 @@ class Dataset:
             raise InputError(f"{self} holds Parquet tables that are not a cgnc dataset's. Use another --out.")
         elif plan and (own := {"README.md", "manifest.json"} & set(storage.names(self.url))) and not self.stored_plan():
             raise InputError(f"{self} has a {min(own)} of its own, which a dataset would replace. Use another --out.")
-        known = {victim.name: victim.model_dump() for victim in self.victims()}
+        known = {victim.name: victim.model_dump(mode="json") for victim in self.victims()}
         for victim in victims:
-            require_same(self.url, known.get(victim.name), victim.model_dump(), f"settings for {victim.name}")
+            way_out = f"Use another --out, or take its rows out with evaluate --drop {victim.name}."
+            require_same(self.url, known.get(victim.name), victim.model_dump(), f"settings for {victim.name}", way_out)
+
+    def inputs(self) -> tuple[int, list[InputRecord]]:
+        """The shards that jobs set out to read, and how many versions of that list have been stored."""
+        versions = [name for name in storage.names(storage.join(self.url, ".cgnc/inputs")) if name.endswith(".json")]
+        if versions:
+            stored = storage.read_json(self._record("inputs", f"{len(versions) - 1:06d}"))
+            return len(versions), [InputRecord(**one) for one in stored]
+        # Format 1 has no such list, and a copy may have lost it.
+        manifest, beat = self._manifest(), last_heartbeat(self.url)
+        unread = manifest.get("unread", [])
+        if (
+            manifest
+            and "unread" not in manifest
+            and not manifest["complete"]
+            and (not beat or beat.command == "generate")
+        ):
+            unread = ["the rest of an earlier generate's input"]
+        records = [InputRecord(name=s.name, part=s.part, stamp=s.stamp, scope=s.scope) for s in self.shards()]
+        return 0, records + [InputRecord(name=name, part=-1) for name in unread]
+
+    def claim_inputs(self, version: int, records: list[InputRecord]) -> bool:
+        """Store the next version of the list. False if another job stored a different one first."""
+        wanted = [record.model_dump() for record in sorted(records, key=lambda one: (one.name, one.part))]
+        if version and storage.read_json(self._record("inputs", f"{version - 1:06d}")) == wanted:
+            return True
+        return storage.claim(self._record("inputs", f"{version:06d}"), wanted) == wanted
+
+    def drop(self, victim: str) -> None:
+        """Its rows go first, so that a dropping that is cut short leaves no rows of an unknown victim."""
+        self.begin(None, [], [])
+        own = f"-{victim_id(victim)}-"
+        storage.in_parallel(storage.remove, [self.file("transfers", n) for n in self.names("transfers") if own in n])
+        for defence in (defence for name, defence in self.scored() if name == victim):
+            storage.remove(self._record("scored", f"{victim_id(victim)}-{defence}"))
+        storage.remove(self._record("victims", victim_id(victim)))
+
+    def warn_if_incomplete(self) -> str | None:
+        """Say so, and return what it lacks, if the last job did not leave the dataset whole."""
+        if (manifest := self._manifest()).get("complete"):
+            return None
+        gaps = " ".join(manifest.get("gaps") or ["A job is running in it, or did not finish."])
+        say(f"{self} is incomplete. {gaps}")
+        return gaps
 
     def begin(self, plan: Plan | None, victims: list[VictimRecord], defences: list[str]) -> None:
         """Claim the folder for this plan and these victims. If another job claimed it first, it must agree."""
         self._restore_records()
         if plan:
-            storage.claim(self._record("plan"), plan.model_dump())
+            storage.claim(self._record("plan"), plan.model_dump(mode="json"))
         self.check(plan, [])
+        if not (listed := self.inputs())[0] and listed[1]:
+            self.claim_inputs(*listed)
         self._claim_victims(victims, [(victim.name, defence) for victim in victims for defence in defences])
         for table in tables.SCHEMAS:
             sink = pa.BufferOutputStream()
@@ -138,17 +185,19 @@ class Dataset:
             storage.read_json(storage.join(self.url, _SECONDS, f"{unit}.json")) for unit in self.names("samples")
         )
 
-    def claim_shard(self, shard: ShardRecord) -> None:
+    def claim_shard(self, shard: ShardRecord) -> ShardRecord:
         stored = ShardRecord(
             **storage.claim(self._record("shards", shard_id(shard.name, shard.part)), shard.model_dump())
         )
         self.require_same_shard(stored, shard.digest)
+        return stored
 
     def require_same_shard(self, stored: ShardRecord, digest: str) -> None:
         if stored.digest != digest:
             raise InputError(
-                f"{self} was started with other contents of {stored.name}: the digest was {stored.digest}, and is "
-                f"{digest}. Use another --out, or put new images in a new shard or subfolder."
+                f"{self} was started with other contents of {stored.name}: its images or their labels have changed "
+                f"(the digest was {stored.digest}, and is {digest}). "
+                "Use another --out, or put new images in a new shard or subfolder."
             )
 
     def rows(self, table: str) -> dict[str, int]:
@@ -156,7 +205,7 @@ class Dataset:
         names = self.names(table)
         return dict(zip(names, storage.in_parallel(lambda name: footer(self.file(table, name)).num_rows, names)))
 
-    def summarise(self, count: bool = True, complete: bool = False) -> Manifest:
+    def summarise(self, count: bool = True) -> Manifest:
         """Write the manifest and the card, from the files alone."""
         counts, samples = None, {}
         if count:
@@ -164,14 +213,36 @@ class Dataset:
             counts = {table: sum(self.rows(table).values()) for table in ("sources", "skipped")}
             transfers = sum(samples.get(unit_of(name), 0) for name in self.names("transfers"))
             counts |= {"samples": sum(samples.values()), "transfers": transfers}
+        shards, scored = self.shards(), self.scored()
+        read = {(shard.name, shard.part) for shard in shards}
+        unread = sorted({one.name for one in self.inputs()[1] if (one.name, one.part) not in read})
+        gaps = self._gaps(shards, unread, scored, set(samples)) if count else []
         manifest = Manifest(
             **dict(self.plan),
-            **{"victims": self.victims(), "scored": self.scored(), "shards": self.shards()},
-            **{"counts": counts, "complete": complete, "versions": _versions()},
+            victims=self.victims(),
+            scored=scored,
+            shards=shards,
+            counts=counts,
+            complete=count and not gaps,
+            gaps=gaps,
+            unread=unread,
+            versions=_versions(),
         )
         storage.publish(storage.join(self.url, "manifest.json"), manifest.model_dump_json(indent=1).encode())
         storage.publish(storage.join(self.url, "README.md"), card(manifest).encode())
         return manifest
+
+    def _gaps(
+        self, shards: list[ShardRecord], unread: list[str], scored: list[tuple[str, str]], made: set[str]
+    ) -> list[str]:
+        lacking = sorted({*unread, *(shard.name for shard in shards if not made.issuperset(units_of(shard)))})
+        stored = set(self.names("transfers"))
+        victims = sorted({pair[0] for pair in scored if any(transfer_name(unit, *pair) not in stored for unit in made)})
+        gaps = [f"{name} has not scored all samples: run evaluate with it, or with --drop {name}." for name in victims]
+        if lacking:
+            listed = ", ".join(lacking[:5]) + (f" and {len(lacking) - 5:,} more" if lacking[5:] else "")
+            gaps.insert(0, f"It lacks samples of {listed}: run generate on that input again.")
+        return gaps
 
     def _record(self, *names: str) -> str:
         return storage.join(self.url, ".cgnc", *names) + ".json"
@@ -196,7 +267,7 @@ class Dataset:
             return
         storage.in_parallel(self.claim_shard, self.shards())
         self._claim_victims(self.victims(), self.scored())
-        storage.claim(self._record("plan"), plan.model_dump())
+        storage.claim(self._record("plan"), plan.model_dump(mode="json"))
 
     def _claim_victims(self, victims: list[VictimRecord], scored: list[tuple[str, str]]) -> None:
         for victim in victims:

@@ -42,6 +42,7 @@ class AdversarialDataset(IterableDataset):
         world_size: int | None = None,
     ) -> None:
         opened = Dataset.open(dataset)
+        opened.warn_if_incomplete()
         grouped = distributed.is_available() and distributed.is_initialized()
         self.rank = rank if rank is not None else distributed.get_rank() if grouped else 0
         self.world_size = world_size or (distributed.get_world_size() if grouped else 1)

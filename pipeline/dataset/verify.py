@@ -4,6 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from os import cpu_count
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import pyarrow.parquet as pq
 
 from pipeline import storage
 from pipeline.dataset import files
-from pipeline.dataset.identity import distortion, sample_id, source_id
+from pipeline.dataset.doubles import doubled_sources
+from pipeline.dataset.identity import distortion, sample_id
 from pipeline.dataset.layout import EMPTY, Dataset, transfer_name, unit_name
 from pipeline.progress import counted
 from pipeline.sources.images import decode_stored
@@ -53,7 +55,10 @@ def verify(dataset: storage.Location) -> list[str]:
             totals += rows
     manifest = storage.read_json(storage.join(opened.url, "manifest.json")) or {}
     if not manifest.get("complete"):
-        faults.append("manifest.json does not say that the dataset is complete. Run generate, or evaluate, again.")
+        gaps = " ".join(manifest.get("gaps") or ["Run generate, or evaluate, again."])
+        faults.append(f"manifest.json does not say that the dataset is complete. {gaps}")
+    with suppress(pa.ArrowException, OSError):  # A file that cannot be read is named above.
+        faults += doubled_sources(opened)
     for table, count in (manifest.get("counts") or {}).items():
         if count != totals[table]:
             faults.append(f"manifest.json counts {count:,} rows in {table}, and its own files hold {totals[table]:,}.")
@@ -76,8 +81,6 @@ class _UnitCheck:
                 f"sources/{self.unit}.parquet and skipped hold {len(sources) + len(skipped)} "
                 f"of {self.images} images of {self.shard.name}."
             )
-        if any(one != source_id(row["shard"], row["key"]) for one, row in sources.items()):
-            self.faults.append(f"sources/{self.unit}.parquet has an id that is not that of its shard and key.")
         samples = []
         for row in self._read("samples", self.unit):
             samples.append([row[name] for name in _COPIED])

@@ -17,13 +17,14 @@ from pipeline.analysis.stats import stats
 from pipeline.cluster import Connection
 from pipeline.dataset.layout import Dataset, short_hash
 from pipeline.generators import find_generators, read_generator
+from pipeline.model_checks import size_only
 from pipeline.models import check_surrogates, check_victims
 from pipeline.progress import say
 from pipeline.reproduction import plan
 from pipeline.reproduction.plan import Row, Table
-from pipeline.settings import configure
+from pipeline.settings import configure, output_url
 from pipeline.sources.discover import discover
-from pipeline.sources.labels import labelling
+from pipeline.sources.labels import Labelling, labelling
 from pipeline.sources.stream import photos_of_classes
 from pipeline.stages.evaluate import evaluate
 from pipeline.stages.finetune import finetune
@@ -45,14 +46,14 @@ class Reproduction:
     """Every way in which this run is not the paper's."""
 
 
-def reproduce(table: str, out: storage.Location, **options: Any) -> Reproduction:
+def reproduce(table: str, out: storage.Location | None = None, **options: Any) -> Reproduction:
     """Tables that share `out` share their generators, and a rerun does only what is missing."""
-    config = configure(ReproduceConfig, options)
-    spec, url = plan.table_named(table, config.methods), storage.absolute(out)
+    config = configure(ReproduceConfig, options | {"out": out})
+    spec, url = plan.table_named(table, config.methods), output_url(config)
     if not config.data or not config.eval_data:
         raise InputError("Give --data, the photos to train on, and --eval-data, the photos to score on.")
     discover(config.data, None)
-    discover(config.eval_data, labelling(imagenet(), config.labels, config.label_base))
+    discover(config.eval_data, labelling(imagenet(), config))
     sets = {"given": config.targets} if config.targets else {name: [name] for name in spec.target_sets}
     jobs = [(row, name, imagenet().select(targets)) for name, targets in sets.items() for row in spec.rows]
     surrogates = config.surrogates or [spec.surrogate]
@@ -76,7 +77,7 @@ def reproduce(table: str, out: storage.Location, **options: Any) -> Reproduction
         )
 
     try:
-        check_surrogates(surrogates, imagenet())
+        check_surrogates(surrogates, imagenet(), exam=size_only(config.size))
     except InputError as error:
         raise InputError(
             f"{error} Nothing is put in its place: to use another surrogate, give --surrogates."
@@ -147,7 +148,10 @@ def _victims(
         try:
             if (model := models[column]) is None:
                 raise InputError(f"No hub serves it: give --weights.{column} FILE.")
-            found[column] = model, check_victims([model], imagenet(), (), "fp32")[0].record.name
+            found[column] = (
+                model,
+                check_victims([model], imagenet(), (), "fp32", exam=size_only(config.size))[0].record.name,
+            )
         except InputError as error:
             if column in config.weights:
                 raise
@@ -156,9 +160,10 @@ def _victims(
 
 
 def _lacks_photos(row: Row, targets: tuple[int, ...], config: ReproduceConfig) -> str | None:
-    if row.preset == "ttp" and (labels := labelling(imagenet(), "auto", config.label_base)):
+    if row.preset == "ttp":
+        labels = Labelling(imagenet(), config.label_base)
         try:
-            photos_of_classes(discover(config.data, labels), labels, targets, 32, 1)
+            photos_of_classes(discover(config.data, labels).shards, labels, targets, 32, 1)
         except InputError as error:
             return str(error)
     return None
@@ -215,7 +220,7 @@ def _make(
         if row.method
         else {"generator": used}
     )
-    sampling = config.model_dump(include={"size", "limit", "labels", "label_base"})
+    sampling = config.model_dump(include={"size", "limit", "labels", "label_base", "label_column"})
     sampling |= {"victims": victims or "none", "targets_per_image": _MOST_TARGETS_PER_IMAGE}
     dataset = _folder(out, "datasets", row.name, surrogates, targets)
     made = generate(config.eval_data, dataset, **attack, **sampling, **shared)

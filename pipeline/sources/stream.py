@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,8 +18,16 @@ from torch import Tensor
 from cgnc.errors import InputError
 from pipeline import storage
 from pipeline.sources.discover import Shard
-from pipeline.sources.images import Pixels, UnreadableImage, decode, resized_side
+from pipeline.sources.images import (
+    Pixels,
+    UnreadableImage,
+    decode,
+    describe_unreadable,
+    resized_side,
+    too_many_unreadable,
+)
 from pipeline.sources.labels import Labelling
+from pipeline.sources.listing import printable
 from pipeline.sources.reader import read_shard
 
 SHARDS_AT_ONCE = 8
@@ -27,6 +36,8 @@ _FILES_PER_SHARD = 256
 _CACHE_BYTES = 256 << 20
 """Of decoded photos: about 1400 at 224 px. Any larger set fills it, and is decoded again in each epoch."""
 _BATCHES_AHEAD = 4
+_FIRST_LOOK = 100
+"""So many photos are decoded before training starts."""
 
 
 class Position(NamedTuple):
@@ -45,12 +56,17 @@ class Photos:
         self._spool = lru_cache(2 * SHARDS_AT_ONCE)(lambda number: read_shard(self.shards[number], None))
         self._pixels = lru_cache(_CACHE_BYTES // (3 * resized_side(size) ** 2))(self._decode)
         self._held: set[tuple[int, int]] = set()
+        self._tried = 0
+        self._counting = threading.Lock()
+        self.unreadable: dict[str, str] = {}
+        """The reason for each photo so far that another had to stand in for."""
         first = self._window(0)
+        if not first:
+            raise InputError(f"There are no images to train on in {self.shards[0].name}.")
         self._held = set(first[: min(MAX_HELD_OUT, len(first) // 8)])
-        readable = sum(self._pixels(photo) is not None for photo in first[:100])
-        if readable * 10 < len(first[:100]) or not readable:
-            where = self.shards[first[0][0] if first else 0].name
-            raise InputError(f"Only {readable} of {len(first[:100])} training images can be read, as in {where}.")
+        for photo in first[:_FIRST_LOOK]:
+            self._pixels(photo)
+        self._require_readable()
         held = [pixels for photo in sorted(self._held) if (pixels := self._pixels(photo)) is not None]
         self.held_out = _stack(held) if held else None
 
@@ -66,6 +82,12 @@ class Photos:
                 if len(waiting) > _BATCHES_AHEAD:
                     futures, position = waiting.popleft()
                     yield _stack([future.result() for future in futures]), position
+                    self._require_readable()
+
+    def _require_readable(self) -> None:
+        with self._counting:
+            if too_many_unreadable(len(self.unreadable), self._tried):
+                raise InputError(describe_unreadable(self.unreadable, f"the first {self._tried:,} training images"))
 
     def _slots(self, start: Position) -> Iterator[tuple[list[tuple[int, int]], Position]]:
         for number in itertools.count(start.window):
@@ -90,11 +112,18 @@ class Photos:
         raise InputError(f"No image in {self.shards[window[0][0]].name} can be read.")
 
     def _decode(self, photo: tuple[int, int]) -> Pixels | None:
-        spool = self._spool(photo[0])
+        shard, spool = self.shards[photo[0]], self._spool(photo[0])
+        entry, pixels = spool.entries[photo[1]], None
         try:
-            return decode(spool.read(spool.entries[photo[1]]), self.size, crop=False)
-        except UnreadableImage:
-            return None
+            reason, pixels = entry.problem, decode(spool.read(entry), self.size, crop=False)
+        except UnreadableImage as error:
+            reason = entry.problem or str(error)
+        with self._counting:
+            self._tried += 1
+            if reason:
+                name = printable(shard.files[photo[1]].url) if shard.files else f"{entry.key} in {shard.name}"
+                self.unreadable[name] = reason
+        return pixels
 
 
 def check_shards(shards: list[Shard], size: int, seed: int) -> Photos:
@@ -108,7 +137,7 @@ def check_shards(shards: list[Shard], size: int, seed: int) -> Photos:
             read_shard(shard, None)
 
     storage.in_parallel(
-        check, [shard for shard in shards if shard.kind == "tar" and shard.name.lower().endswith(".tar")]
+        check, [shard for shard in shards if shard.kind == "archive" and shard.name.lower().endswith(".tar")]
     )
     return Photos(shards, size, seed)
 
@@ -121,13 +150,13 @@ def photos_of_classes(
     for shard in shards:
         if all(len(photos) >= most for photos in found.values()):
             break
-        if shard.files and not any(file.sidecars or file.label in found for file in shard.files):
+        if shard.files and not any(file.sidecars or file.label.index in found for file in shard.files):
             continue
         spool = read_shard(shard, labelling)
         for entry in spool.entries:
-            if entry.label in found and len(found[entry.label]) < most:
+            if entry.label.index in found and len(found[entry.label.index]) < most:
                 with suppress(UnreadableImage):
-                    found[entry.label].append(decode(spool.read(entry), size, crop=False))
+                    found[entry.label.index].append(decode(spool.read(entry), size, crop=False))
     if missing := [labelling.classes.names[index] for index in classes if not found[index]]:
         raise InputError(
             f"This method learns from labelled images of its target, and the data has none of {', '.join(missing)}."
@@ -141,7 +170,7 @@ def _mixed(shards: list[Shard], seed: int) -> list[Shard]:
         return shards
     files = [file for shard in shards for file in shard.files]
     random.Random(f"{seed} files").shuffle(files)
-    return [replace(shards[0], name=shards[0].url, files=part) for part in itertools.batched(files, _FILES_PER_SHARD)]
+    return [replace(shards[0], name=".", files=part) for part in itertools.batched(files, _FILES_PER_SHARD)]
 
 
 def _stack(photos: list[Pixels]) -> Tensor:

@@ -1,6 +1,6 @@
 """What `generate` attacks with: generator files, or a per-image method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from cgnc.generator import Description, Generator
 from pipeline import storage
 from pipeline.dataset.layout import short_hash
 from pipeline.generators import find_generators, read_generator
+from pipeline.model_checks import size_only
 from pipeline.models import DEFAULT_SURROGATE, CheckedModel, check_surrogates, default_size, default_targets
 from schemas.configs import GenerateConfig
 from schemas.manifest import GeneratorRecord
@@ -26,6 +27,8 @@ class Attacks:
     """By name. Each gives an object with the `perturb` of a generator."""
     paths: list[str]
     """Files that workers must see."""
+    surrogates: Sequence[CheckedModel] = ()
+    """Those of a per-image attack."""
 
 
 def choose_attacks(config: GenerateConfig) -> Attacks:
@@ -55,10 +58,20 @@ def _from_files(config: GenerateConfig) -> Attacks:
         preset = own.recipe.get("preset", own.architecture)
         name = f"{preset}-mft{own.targets[0]}-{digest[:10]}" if kind == "mft" else f"{preset}-{digest[:10]}"
         if targets := [target for target in own.targets if wanted is None or target in wanted]:
-            about = {"surrogates": own.surrogates, "parent": own.parent, "recipe": own.recipe, "history": own.history}
-            records.append(
-                GeneratorRecord(name=name, hash=digest, kind=kind, targets=targets, eps=config.eps or own.eps, **about)
+            record = GeneratorRecord(
+                name=name,
+                hash=digest,
+                kind=kind,
+                targets=targets,
+                eps=config.eps or own.eps,
+                surrogates=own.surrogates,
+                parent=own.parent,
+                recipe=own.recipe,
+                history=own.history,
+                fingerprints=own.fingerprints,
+                prompts=own.own_prompts(),
             )
+            records.append(record)
             loaders[name] = partial(_open, url, digest)
     if missing := sorted((wanted or set()) - {target for record in records for target in record.targets}):
         names = ", ".join(first.classes.names[target] for target in missing[:10])
@@ -74,19 +87,25 @@ def _per_image(config: GenerateConfig) -> Attacks:
     from cgnc.baselines.per_image import METHODS
 
     assert config.method
-    models = check_surrogates(config.surrogates or [DEFAULT_SURROGATE])
+    models = check_surrogates(config.surrogates or [DEFAULT_SURROGATE], exam=size_only(config.size))
     classes = models[0].classes
     surrogates = {model.record.name: model.record.hash for model in models}
     recipe = {"preset": config.method, "iterations": config.iterations or METHODS[config.method].iterations}
     digest = short_hash(recipe, surrogates, config.seed)
     targets = list(default_targets(classes, config.targets))
     record = GeneratorRecord(
-        **{"name": f"{config.method}-{digest[:10]}", "hash": digest, "kind": "per-image", "targets": targets},
-        **{"eps": config.eps or 16, "surrogates": surrogates, "recipe": recipe},
+        name=f"{config.method}-{digest[:10]}",
+        hash=digest,
+        kind="per-image",
+        targets=targets,
+        eps=config.eps or 16,
+        surrogates=surrogates,
+        recipe=recipe,
+        fingerprints={model.record.name: model.fingerprint for model in models},
     )
     loader = partial(_start, config.method, models, config.iterations, config.seed)
     paths = [path for model in models for path in model.paths]
-    return Attacks(classes, config.size or default_size(models), [record], {record.name: loader}, paths)
+    return Attacks(classes, config.size or default_size(models), [record], {record.name: loader}, paths, models)
 
 
 def _start(method: str, models: list[CheckedModel], iterations: int | None, seed: int) -> Any:

@@ -78,6 +78,19 @@ def count_attempt(tally: Any, name: str) -> None:
         raise JobError(f"{name} killed its worker {_MOST_ATTEMPTS} times. If memory ran out, ask for fewer --workers.")
 
 
+def report_failure(tally: Any, name: str, message: str) -> None:
+    """Tell the driver of a part of the job that failed while the rest goes on."""
+    import ray
+
+    ray.get(tally.fail.remote(name, message))
+
+
+def read_failures(tally: Any) -> dict[str, str]:
+    import ray
+
+    return ray.get(tally.read_failures.remote())
+
+
 def describe(error: Exception) -> str:
     return storage.redacted(
         str(error) if isinstance(error, InputError | JobError) else f"{type(error).__name__}: {error}"

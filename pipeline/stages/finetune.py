@@ -11,15 +11,19 @@ from cgnc import text
 from cgnc.classifier import Classifier
 from cgnc.errors import InputError, JobError
 from cgnc.generator import Generator
+from cgnc.probe import is_close
 from cgnc.recipe import Budget, Recipe
 from cgnc.training import success
 from pipeline import resources, storage
 from pipeline.cluster import Connection
 from pipeline.generators import CHILDREN, SUFFIX, find_one, read_generator
-from pipeline.models import CheckedModel, check_surrogates, check_victims
-from pipeline.progress import tracked
-from pipeline.settings import check_folder, claim_folder, configure
-from pipeline.sources.discover import Data, discover, roots
+from pipeline.model_checks import size_only
+from pipeline.models import CheckedModel, check_surrogates, check_victims, recall_models, remember_models
+from pipeline.progress import say_notes, tracked
+from pipeline.settings import check_folder, claim_folder, configure, output_url
+from pipeline.sources.discover import discover, roots
+from pipeline.sources.labels import Labelling
+from pipeline.sources.listing import Data
 from pipeline.sources.stream import check_shards
 from pipeline.stages import fitting
 from pipeline.stages.fanout import describe
@@ -31,10 +35,10 @@ DEFAULT_VALIDATION_MODEL = "resnet18.tv_in1k"
 _CHECKPOINTS = ".cgnc/checkpoints"
 
 
-def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
+def finetune(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
     """Write `out`/generators/INDEX.safetensors for each class. One that fails stops no other."""
-    config = configure(FinetuneConfig, options)
-    url = storage.absolute(out)
+    config = configure(FinetuneConfig, options | {"out": out})
+    url = output_url(config)
     if not config.generator:
         raise InputError("Give --generator: the parent's file, or the folder that train wrote.")
     parent_url = find_one(config.generator)
@@ -48,8 +52,10 @@ def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any
     )
     targets = own.classes.select(config.targets) if config.targets else own.targets
     prompts = fitting.own_prompts(own.classes, config.prompts)
-    shards = discover(data, None)
-    surrogates = _surrogates(config, parent)
+    shards, notes = discover(data, Labelling(own.classes) if recipe.loss == "distribution" else None, config.split)
+    seen = fitting.look_at_data(data, own.classes, config.split)
+    surrogates = _surrogates(config, parent_url, parent)
+    surrogates = fitting.check_on_data(surrogates, own.own_prompts() | prompts, seen, own.size)
     judge = check_judge(config, surrogates, targets)
     for surrogate in surrogates:
         surrogate.require_targets(targets)
@@ -60,7 +66,7 @@ def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any
         **{
             "recipe": asdict(recipe),
             "budget": asdict(whole),
-            "data": fitting.data_settings(shards),
+            "data": fitting.data_settings(shards, config.split),
             "prompts": config.prompts,
         },
         **{"validation_model": judge and judge.record.name, "targets": sorted(targets) if whole.seconds else None},
@@ -89,6 +95,8 @@ def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any
             connection.start(url, [parent_url, *roots(shards), *(path for model in models for path in model.paths)])
             slots = resources.fit(resources.cluster_nodes(), config.parallel, len(targets)).count
             claim_folder(url, settings)
+            remember_models(url, surrogates)
+            say_notes(fitting.describe_data(seen, notes))
             # The first run fixes each class's time, so that a rerun on other nodes gives the rest the same.
             share = storage.claim(storage.join(url, ".cgnc/share.json"), asdict(whole.split(-(-len(targets) // slots))))
             with tracked("finetune", url, "classes", 1) as tally:
@@ -107,6 +115,7 @@ def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any
                     judge,
                 )
                 _until_done(job, config.parallel, own.classes.names)
+                fitting.say_unreadable(tally)
         for target in missing[:20]:
             fitting.warn_if_stuck(read_generator(_child(url, target)).description)
     return {
@@ -116,23 +125,32 @@ def finetune(data: Data, out: storage.Location, **options: Any) -> dict[str, Any
     }
 
 
-def _surrogates(config: FinetuneConfig, parent: Generator) -> list[CheckedModel]:
+def _surrogates(config: FinetuneConfig, parent_url: str, parent: Generator) -> list[CheckedModel]:
     own = parent.description
+    if config.surrogates:
+        return check_surrogates(config.surrogates, own.classes, exam=size_only(own.size))
+    folder = parent_url.rpartition("/")[0].removesuffix(f"/{CHILDREN}")
     try:
-        return check_surrogates(config.surrogates or list(own.surrogates), own.classes)
+        models = check_surrogates(recall_models(folder, own.surrogates), own.classes, exam=size_only(own.size))
+        for model, (name, known) in zip(models, own.surrogates.items()):
+            before = own.fingerprints.get(name, model.fingerprint)
+            is_same = known in (None, *model.weight_hashes) and is_close(before, model.fingerprint)
+            # A zero-shot model's answers depend on its prompts, and in format 1 its hash did too.
+            if model.record.name != name or not (is_same or model.spec.is_zero_shot):
+                raise InputError(f"What is now called {name} is another model.")
     except InputError as error:
-        if config.surrogates:
-            raise
-        raise InputError(f"The parent's surrogates cannot be loaded by name. Give --surrogates. {error}") from error
+        raise InputError(
+            f"The parent's surrogates cannot be loaded as they were. Give --surrogates. {error}"
+        ) from error
+    return models
 
 
 def check_judge(config: Any, surrogates: list[CheckedModel], targets: tuple[int, ...]) -> CheckedModel | None:
     if config.mask_ratio != "auto":
         return None
-    (judge,) = check_victims(
-        [config.validation_model or DEFAULT_VALIDATION_MODEL], surrogates[0].classes, targets, "bf16"
-    )
-    if judge.record.hash in fitting.surrogate_hashes(surrogates).values():
+    name, exam = config.validation_model or DEFAULT_VALIDATION_MODEL, size_only(surrogates[0].spec.image_size)
+    (judge,) = check_victims([name], surrogates[0].classes, targets, "bf16", exam=exam)
+    if judge.is_one_of(fitting.surrogate_hashes(surrogates), fitting.fingerprints(surrogates)):
         raise InputError(
             f"{judge.record.name} is a surrogate, so it cannot judge transfer. Give another --validation-model."
         )
@@ -211,7 +229,10 @@ class _Job:
             }
         surrogates = parent.description.surrogates | fitting.surrogate_hashes(self.fitter.surrogates)
         child.description = replace(
-            child.description, surrogates=surrogates, recipe=about | asdict(budget) | asdict(recipe)
+            child.description,
+            surrogates=surrogates,
+            fingerprints=parent.description.fingerprints | fitting.fingerprints(self.fitter.surrogates),
+            recipe=about | asdict(budget) | asdict(recipe),
         )
         storage.publish(_child(self.out, target), child.to_bytes(), replace=False)
         for checkpoint in checkpoints:

@@ -14,16 +14,22 @@ from cgnc.classifier import Classifier
 from cgnc.errors import InputError, did_you_mean
 from cgnc.generator import Description, Generator
 from cgnc.losses import Loss
+from cgnc.probe import Fingerprint
 from cgnc.recipe import PRESETS, Budget, Preset, Recipe
 from cgnc.training import Diverged, Training
 from pipeline import storage
 from pipeline.dataset.layout import short_hash
-from pipeline.models import CheckedModel
+from pipeline.model_checks import Exam
+from pipeline.models import CheckedModel, check_surrogates
 from pipeline.progress import say
 from pipeline.settings import validated
-from pipeline.sources.discover import Shard
+from pipeline.sources.discover import Shard, Split, discover
+from pipeline.sources.images import describe_unreadable
 from pipeline.sources.labels import Labelling
+from pipeline.sources.listing import Data
+from pipeline.sources.preview import Preview, describe_preview, preview
 from pipeline.sources.stream import Photos, Position, photos_of_classes
+from schemas.configs import refuse_booleans
 
 _CHECKPOINT_SHARE = 0.03
 """Checkpoints are spaced so that they take at most this share of the time."""
@@ -45,6 +51,11 @@ def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
         for key, value in changes.items()
         if isinstance(value, str) and isinstance(own.get(key), tuple)
     }
+    for key, value in changes.items():
+        try:
+            refuse_booleans(value)
+        except ValueError as error:
+            raise InputError(f"The recipe field {key} cannot be {value!r}: {error}.") from error
     return validated(Recipe, own | changes | lists, "recipe field")
 
 
@@ -56,10 +67,49 @@ def surrogate_hashes(surrogates: list[CheckedModel]) -> dict[str, str | None]:
     return {model.record.name: model.record.hash for model in surrogates}
 
 
-def data_settings(shards: list[Shard]) -> dict[str, Any]:
+def data_settings(shards: list[Shard], split: Split) -> dict[str, Any]:
     """Names and sizes, not times: a copy of the data on another disk resumes the job."""
     listing = short_hash([(shard.name, shard.part, shard.size) for shard in shards])
-    return {"shards": len(shards), "bytes": sum(shard.size for shard in shards), "listing": listing}
+    size = sum(shard.size for shard in shards)
+    return {"shards": len(shards), "bytes": size, "listing": listing, "split": None if split == "all" else split}
+
+
+def look_at_data(data: Data, classes: Classes, split: Split) -> Preview:
+    """Training needs no labels. Where the photos have some, they show whether a surrogate is set up right."""
+    labelling = Labelling(classes)
+    try:
+        return preview(discover(data, labelling, split).shards, labelling)
+    except InputError:
+        return preview([], None)
+
+
+def check_on_data(
+    surrogates: list[CheckedModel], prompts: dict[int, str], seen: Preview, size: int
+) -> list[CheckedModel]:
+    """The surrogates again, with the user's prompts, and tried on the photos if they are the user's own."""
+    exam, classes = Exam(seen.photos, size, labels_matter=False), surrogates[0].classes
+    return [
+        model
+        if model.spec.is_as_published and not model.spec.is_zero_shot
+        else check_surrogates([model.reference], classes, prompts, exam)[0]
+        for model in surrogates
+    ]
+
+
+def describe_data(seen: Preview, notes: list[str]) -> list[str]:
+    labels = describe_preview(seen) if seen.origins else "No labels were read."
+    return [*notes, f"{labels} Training needs none."]
+
+
+def say_unreadable(tally: Any) -> None:
+    import ray
+
+    if reasons := ray.get(tally.read_unreadable.remote()):
+        say(describe_unreadable(reasons, "the training images") + "\nOther photos took their turns.")
+
+
+def fingerprints(surrogates: list[CheckedModel]) -> dict[str, Fingerprint]:
+    return {model.record.name: model.fingerprint for model in surrogates}
 
 
 def warn_if_stuck(description: Description) -> None:
@@ -112,8 +162,12 @@ class Fitter:
         start = Position(*(training.state.data or ()))
         batches = self.photos.batches(recipe.batch, training.rows, start, torch.get_num_threads())
         next_save, points = time.monotonic() + self.checkpoint_seconds, len(training.state.history)
+        told = 0
         try:
             for state in training.run(batches, self.photos.held_out):
+                if len(self.photos.unreadable) > told:
+                    told = len(reasons := self.photos.unreadable.copy())
+                    self.tally.add_unreadable.remote(reasons)
                 if rank:
                     continue
                 held_out = "" if state.held_out is None else f", held-out success {state.held_out:.0%}"
@@ -141,6 +195,6 @@ class Fitter:
         return DistributionLoss(self.classifiers, exemplars(self.shards, own), own.size)
 
 
-def exemplars(shards: list[Shard], own: Description) -> torch.Tensor:
-    """Photos of a single-target generator's class."""
-    return photos_of_classes(shards, Labelling(own.classes), own.targets, own.size, _EXEMPLARS)[0]
+def exemplars(shards: list[Shard], own: Description) -> dict[int, torch.Tensor]:
+    """Photos of each of a generator's targets."""
+    return dict(zip(own.targets, photos_of_classes(shards, Labelling(own.classes), own.targets, own.size, _EXEMPLARS)))

@@ -9,14 +9,16 @@ from cgnc.errors import InputError
 from cgnc.models import published_size
 from pipeline import storage
 from pipeline.generators import PARENT
-from pipeline.settings import configure
+from pipeline.settings import configure, output_url
 from schemas.configs import ImportConfig
 
 
-def import_checkpoint(checkpoint: storage.Location, out: storage.Location, **options: Any) -> dict[str, Any]:
+def import_checkpoint(
+    checkpoint: storage.Location, out: storage.Location | None = None, **options: Any
+) -> dict[str, Any]:
     """The surrogates are only recorded, so that they are known as white-box victims. They are not downloaded."""
-    config = configure(ImportConfig, options)
-    source, target = storage.absolute(checkpoint), storage.absolute(out)
+    config = configure(ImportConfig, options | {"out": out})
+    source, target = storage.absolute(checkpoint), output_url(config)
     if not config.surrogates:
         raise InputError(
             "A checkpoint does not say what it was trained against. Give --surrogates, such as resnet152.tv_in1k."

@@ -15,8 +15,8 @@ from torch import Tensor
 from cgnc.generator import Generator
 from pipeline.dataset import files
 from pipeline.dataset.identity import distortion, sample_id
+from pipeline.dataset.images import stored_images
 from pipeline.sources.images import encode
-from pipeline.stages.scoring import stored_images
 from pipeline.stages.targets import draw_targets
 from pipeline.stages.units import Unit
 from schemas.manifest import GeneratorRecord, Plan
@@ -71,7 +71,7 @@ class Sampler:
 
     def _started(self, unit: Unit, sources: Path) -> Iterator[tuple[Sequence[_Wanted], Iterator[list[_Made]]]]:
         positions = {entry.key: unit.first + number for number, (entry, _) in enumerate(unit.images)}
-        targets, seed = sorted(self.by_target), f"{self.settings['seed']} {unit.shard}"
+        targets, seed = sorted(self.by_target), f"{self.settings['seed']} {unit.deck}"
         at_once = images_at_once(self.settings["size"])
         room = max(self.settings["samples_per_image"], _IMAGES_PER_PREPARED_SOURCE)
         for rows in files.batches(sources, max(1, at_once // room)):
@@ -82,7 +82,7 @@ class Sampler:
                 for target in draw_targets(targets, self.settings["targets_per_image"], label, seed, positions[key])
                 for generator in self.by_target[target]
             ]
-            images = stored_images(rows, self.pool)
+            images = stored_images(rows, self.pool.map)
             memo: dict[Any, Any] = {}
             for part in itertools.batched(wanted, at_once):
                 yield part, self._start(part, images, memo)

@@ -6,19 +6,17 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from torch import Tensor
 
-from cgnc.classifier import Classifier, Scores
-from cgnc.defences import defend
+from cgnc.classifier import Classifier, ModelFailure, Scores
 from pipeline.dataset import files
+from pipeline.dataset.images import defended, stored_images
 from pipeline.dataset.layout import Dataset, transfer_name
+from pipeline.model_checks import score_named
 from pipeline.models import CheckedModel
-from pipeline.sources.images import decode_stored
-from schemas.manifest import GeneratorRecord, VictimRecord
+from pipeline.sources.images import is_image
 
 Pair = tuple[str, str]
 """A victim's name and a defence."""
@@ -26,21 +24,19 @@ Pair = tuple[str, str]
 _ROWS_AT_ONCE = 64
 
 
-def stored_images(rows: pa.RecordBatch, pool: Executor) -> Tensor:
-    return torch.from_numpy(np.stack(list(pool.map(decode_stored, files.image_bytes(rows))))).permute(0, 3, 1, 2)
-
-
-def is_surrogate(victim: VictimRecord, generator: GeneratorRecord) -> bool:
-    """By weights, so that another name for a surrogate is still white-box. By name where no hash is known."""
-    return any(
-        victim.hash == known if known and victim.hash else victim.name == name
-        for name, known in generator.surrogates.items()
-    )
-
-
 class Scorer:
-    def __init__(self, dataset: Dataset, victims: list[CheckedModel], pool: Executor) -> None:
-        self.dataset, self.pool = dataset, pool
+    """A victim that fails is asked no more, and the others go on. `on_failure` hears its name and the cause."""
+
+    def __init__(
+        self, dataset: Dataset, victims: list[CheckedModel], pool: Executor, on_failure: Callable[[str, str], None]
+    ) -> None:
+        self.dataset, self.pool, self.on_failure = dataset, pool, on_failure
+        self.failed: set[str] = set()
+        generators = dataset.plan.generators
+        self.white_box = {
+            victim.record.name: {one.name for one in generators if victim.is_one_of(one.surrogates, one.fingerprints)}
+            for victim in victims
+        }
         self.victims = {victim.record.name: victim for victim in victims}
         self.loaded: dict[str, Classifier] = {}
 
@@ -49,47 +45,60 @@ class Scorer:
     ) -> None:
         """Publish a file for each of `pairs`. `advance` hears of each batch of samples that all of them have seen."""
         clean: dict[Pair, dict[str, int]] = defaultdict(dict)
-        for rows, pair, scores in self._scores(sources, pairs, "source_id"):
-            clean[pair].update(zip(rows["source_id"].to_pylist(), scores.prediction.tolist()))
-        found: dict[Pair, dict[str, list[Any]]] = {pair: defaultdict(list) for pair in pairs}
-        for rows, pair, scores in self._scores(samples, pairs, "sample_id"):
-            columns = {
-                "adv_pred": scores.prediction,
-                "target_prob": scores.target_probability,
-                "target_rank": scores.target_rank,
+        with pq.ParquetFile(sources) as file:
+            photos = {
+                row["source_id"]: row["key"] if is_image(row["key"]) else f"{row['key']} in {row['shard']}"
+                for row in file.read(["source_id", "key", "shard"]).to_pylist()
             }
-            for name, values in columns.items():
-                found[pair][name] += [None] * len(rows) if values is None else values.tolist()
-            if pair == pairs[-1]:
-                advance(len(rows))
+        for rows, answers in self._scores(sources, pairs, "source_id", photos):
+            for pair, scores in answers.items():
+                clean[pair].update(zip(rows["source_id"].to_pylist(), scores.prediction.tolist()))
+        found: dict[Pair, dict[str, list[Any]]] = {pair: defaultdict(list) for pair in pairs}
+        for rows, answers in self._scores(samples, pairs, "sample_id", photos):
+            for pair, scores in answers.items():
+                columns = {
+                    "adv_pred": scores.prediction,
+                    "target_prob": scores.target_probability,
+                    "target_rank": scores.target_rank,
+                }
+                for name, values in columns.items():
+                    found[pair][name] += [None] * len(rows) if values is None else values.tolist()
+            advance(len(rows))
 
         with pq.ParquetFile(samples) as file:
             shared = file.read(["sample_id", "source_id", "label", "target", "generator", "eps"]).to_pydict()
-        generators = {generator.name: generator for generator in self.dataset.plan.generators}
-        surrogates = {name: "+".join(generator.surrogates) for name, generator in generators.items()}
+        surrogates = {generator.name: "+".join(generator.surrogates) for generator in self.dataset.plan.generators}
         count = len(shared["sample_id"])
-        for victim, defence in pairs:
+        for victim, defence in (pair for pair in pairs if pair[0] not in self.failed):
             own = found[victim, defence]
-            white_box = {name: is_surrogate(self.victims[victim].record, one) for name, one in generators.items()}
             table = shared | {name: own[name] for name in ("adv_pred", "target_prob", "target_rank")}
             table |= {
                 "surrogate": [surrogates[name] for name in shared["generator"]],
                 "victim": [victim] * count,
                 "defence": [defence] * count,
-                "is_surrogate": [white_box[name] for name in shared["generator"]],
+                "is_surrogate": [name in self.white_box[victim] for name in shared["generator"]],
                 "clean_pred": [clean[victim, defence][source] for source in shared["source_id"]],
                 "success": [prediction == target for prediction, target in zip(own["adv_pred"], shared["target"])],
             }
             url = self.dataset.file("transfers", transfer_name(unit, victim, defence))
             files.publish_table(url, self.dataset.schema("transfers"), [table], scratch / "transfers")
 
-    def _scores(self, path: Path, pairs: list[Pair], id_column: str) -> Iterator[tuple[pa.RecordBatch, Pair, Scores]]:
+    def _scores(
+        self, path: Path, pairs: list[Pair], id_column: str, photos: dict[str, str]
+    ) -> Iterator[tuple[pa.RecordBatch, dict[Pair, Scores]]]:
         for rows in files.batches(path, _ROWS_AT_ONCE):
-            images = stored_images(rows, self.pool)
-            seeds = [int(value[:15], 16) for value in rows[id_column].to_pylist()]
-            targets = torch.tensor(rows["target"].to_pylist() if id_column == "sample_id" else [0] * len(rows))
-            defended = {defence: defend(defence, images, seeds) for defence in {defence for _, defence in pairs}}
+            images, ids = stored_images(rows, self.pool.map), rows[id_column].to_pylist()
+            targets = torch.tensor(rows["target"].to_pylist()) if id_column == "sample_id" else None
+            names = [photos[source] for source in rows["source_id"].to_pylist()]
+            shown = {defence: defended(defence, images, ids) for defence in {defence for _, defence in pairs}}
+            scores = {}
             for victim, defence in pairs:
-                if victim not in self.loaded:
-                    self.loaded[victim] = self.victims[victim].load()
-                yield rows, (victim, defence), self.loaded[victim].score(defended[defence], targets)
+                if victim not in self.failed:
+                    try:
+                        if victim not in self.loaded:
+                            self.loaded[victim] = self.victims[victim].load()
+                        scores[victim, defence] = score_named(self.loaded[victim], shown[defence], targets, names)
+                    except ModelFailure as error:
+                        self.failed.add(victim)
+                        self.on_failure(victim, str(error))
+            yield rows, scores

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from cgnc import text
+from cgnc.classes import Classes
 from cgnc.errors import InputError, JobError
 from cgnc.generator import Description, Generator
 from cgnc.recipe import Budget, Recipe
@@ -15,11 +16,21 @@ from cgnc.text import authors_prompt
 from pipeline import resources, storage
 from pipeline.cluster import Connection
 from pipeline.generators import PARENT, read_generator
-from pipeline.models import DEFAULT_SURROGATE, CheckedModel, check_surrogates, default_size, default_targets
-from pipeline.progress import tracked
-from pipeline.settings import check_folder, claim_folder, configure
-from pipeline.sources.discover import Data, Shard, discover, roots
+from pipeline.model_checks import size_only
+from pipeline.models import (
+    DEFAULT_SURROGATE,
+    CheckedModel,
+    check_surrogates,
+    default_size,
+    default_targets,
+    remember_models,
+)
+from pipeline.progress import say_notes, tracked
+from pipeline.settings import check_folder, claim_folder, configure, output_url
+from pipeline.sources.discover import Shard, Sources, Split, discover, roots
 from pipeline.sources.labels import Labelling
+from pipeline.sources.listing import Data
+from pipeline.sources.preview import Preview
 from pipeline.sources.stream import check_shards
 from pipeline.stages import fitting
 from pipeline.stages.launch import MOST_FRUITLESS_STARTS, launch, until_done
@@ -28,12 +39,13 @@ from schemas.configs import TrainConfig
 CHECKPOINT = ".cgnc/checkpoint.safetensors"
 
 
-def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
+def train(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
     """Write `out`/generator.safetensors and its curve, metrics.jsonl. A rerun goes on from the last checkpoint."""
-    config = configure(TrainConfig, options)
-    job = _plan(partial(discover, data), storage.absolute(out), config)
+    config = configure(TrainConfig, options | {"out": out})
+    job = _plan(partial(discover, data), partial(fitting.look_at_data, data), output_url(config), config)
     if config.dry_run:
         own = job.description
+        say_notes(job.notes)
         return {
             **{"targets": own.names[:20], "surrogates": list(own.surrogates), "size": own.size},
             **{
@@ -57,8 +69,8 @@ def train(data: Data, out: storage.Location, **options: Any) -> dict[str, Any]:
 
 def train_each(data: Data, options_by_out: dict[str, dict[str, Any]], status: str, address: str | None) -> None:
     """As `train` with one worker for each `out`, side by side on one trainer. The heartbeat goes to `status`."""
-    find = cache(partial(discover, data))
-    _run([_plan(find, out, configure(TrainConfig, own)) for out, own in options_by_out.items()], status, address)
+    find, look = cache(partial(discover, data)), cache(partial(fitting.look_at_data, data))
+    _run([_plan(find, look, out, configure(TrainConfig, own)) for out, own in options_by_out.items()], status, address)
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,8 @@ class _Job:
     budget: Budget
     shards: list[Shard]
     surrogates: list[CheckedModel]
+    notes: list[str]
+    """What to tell the user about the data."""
     embeddings: Tensor | None = None
     """So that no worker loads CLIP."""
 
@@ -85,7 +99,9 @@ class _Job:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.description.to_json() | {"data": fitting.data_settings(self.shards)}
+        """A fingerprint's last digits depend on the machine. `format` is that of this record."""
+        own = {"format": 1, "fingerprints": None, "other_prompts": self.description.other_prompts or None}
+        return self.description.to_json() | own | {"data": fitting.data_settings(self.shards, self.config.split)}
 
     def checked(self) -> _Job:
         """With the slow preparations, which a dry run and a finished job skip."""
@@ -104,14 +120,19 @@ class _Job:
             storage.publish(self.result, generator.to_bytes(), replace=False)
 
 
-def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: TrainConfig) -> _Job:
+def _plan(
+    find: Callable[[Labelling | None, Split], Sources],
+    look: Callable[[Classes, Split], Preview],
+    out: str,
+    config: TrainConfig,
+) -> _Job:
     preset = fitting.preset_named(config.preset)
     recipe = fitting.changed(preset.train, config.recipe)
     later = recipe.followed_by(fitting.changed(preset.finetune, config.recipe))
     if config.workers > recipe.batch:
         raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
-    shards = find(None)
-    surrogates = check_surrogates(config.surrogates or [DEFAULT_SURROGATE])
+    shards, notes = find(None, config.split)
+    surrogates = check_surrogates(config.surrogates or [DEFAULT_SURROGATE], exam=size_only(config.size))
     classes = surrogates[0].classes
     targets = default_targets(classes, config.targets)
     for surrogate in surrogates:
@@ -124,6 +145,8 @@ def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: Tra
     prompts = fitting.own_prompts(classes, config.prompts)
     default_prompt = authors_prompt if preset.architecture == "paper" and classes.is_imagenet else classes.prompt
     size = config.size or default_size(surrogates)
+    seen = look(classes, config.split)
+    surrogates = fitting.check_on_data(surrogates, prompts, seen, size)
     description = Description(
         architecture=preset.architecture,
         classes=classes,
@@ -135,10 +158,12 @@ def _plan(find: Callable[[Labelling | None], list[Shard]], out: str, config: Tra
         surrogates=fitting.surrogate_hashes(surrogates),
         recipe={"preset": config.preset, "seed": config.seed, **asdict(budget), **asdict(recipe)}
         | ({"later": asdict(later)} if later else {}),
+        fingerprints=fitting.fingerprints(surrogates),
+        other_prompts={str(index): prompt for index, prompt in prompts.items() if index not in targets},
     )
     if recipe.loss == "distribution":
-        shards = find(Labelling(classes))
-    job = _Job(out, config, description, recipe, later, budget, shards, surrogates)
+        shards = find(Labelling(classes), config.split).shards
+    job = _Job(out, config, description, recipe, later, budget, shards, surrogates, fitting.describe_data(seen, notes))
     check_folder(out, job.settings)
     return job
 
@@ -168,6 +193,8 @@ def _run(jobs: list[_Job], status: str, address: str | None) -> None:
         workers = fitted()
         for job in jobs:
             claim_folder(job.out, job.settings)
+            remember_models(job.out, job.surrogates)
+        say_notes(jobs[0].notes)
         with tracked("train", status, "steps", 1) as tally:
             tally.expect.remote("train", len(jobs))
             gave_up = until_done(
@@ -178,6 +205,7 @@ def _run(jobs: list[_Job], status: str, address: str | None) -> None:
                 # Ray has itself restarted a process group before it gives up.
                 patience=1 if together else MOST_FRUITLESS_STARTS,
             )
+            fitting.say_unreadable(tally)
             if gave_up:
                 raise JobError(
                     f"Training stopped: {gave_up}\nRun the same command again to go on from the last checkpoint."

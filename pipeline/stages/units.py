@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cgnc.errors import InputError
+from pipeline.dataset.identity import source_id
 from pipeline.dataset.layout import Dataset, shard_id, transfer_name, unit_name
 from pipeline.sources.discover import FILES_PER_PART, Shard
 from pipeline.sources.labels import Labelling
-from pipeline.sources.reader import Entry, read_shard
+from pipeline.sources.reader import read_shard
+from pipeline.sources.spool import Entry
 from pipeline.stages.fanout import count_attempt
 from schemas.manifest import ShardRecord
 
@@ -22,6 +24,10 @@ class Unit:
     pairs: list[tuple[str, str]]
     """The victims and defences that it has yet to be scored on."""
     shard: str = ""
+    scope: str | None = None
+    """Of its sources' ids."""
+    deck: str = ""
+    """Seeds the draw of its shard's targets."""
     first: int = 0
     """Position in the shard of its first image."""
     images: list[tuple[Entry, bytes]] = field(default_factory=list)
@@ -32,6 +38,7 @@ class Piece(NamedTuple):
     """A shard with work left."""
 
     shard: Shard
+    scope: str | None
     take: int | None
     """Only its first so many images, under --limit."""
     made: frozenset[str]
@@ -81,8 +88,17 @@ class Splitter:
             spool = read_shard(shard, self.labelling)
             entries = spool.entries[: piece.take]
             counts = cut([entry.size for entry in entries], self.per_unit)
-            record = ShardRecord(name=shard.name, part=shard.part, stamp=shard.stamp, digest=spool.digest, units=counts)
-            Dataset(self.out).claim_shard(record)
+            ours = ShardRecord(
+                name=shard.name,
+                part=shard.part,
+                stamp=shard.stamp,
+                digest=spool.digest(),
+                units=counts,
+                scope=piece.scope,
+                label_origins=sorted({entry.label.origin for entry in entries if entry.label.origin}),
+                notes=spool.notes,
+            )
+            record = Dataset(self.out).claim_shard(ours)
         except InputError:
             raise
         except Exception as error:
@@ -90,9 +106,13 @@ class Splitter:
         names = [unit_name(record, number) for number in range(len(counts))]
         left = sum(count for name, count in zip(names, counts) if name not in piece.made)
         self.tally.expect.remote(shard_id(shard.name, shard.part), left * self.samples_per_image)
-        start = 0
+        start, deck = 0, shard.name
+        if record.scope is not None and entries:  # Unlike the shard's name, this does not depend on the command line.
+            deck = source_id(record.scope, shard.name, entries[0].key, spool.read(entries[0]))
         for name, count in zip(names, counts):
             if name not in piece.made:
                 images = [(entry, spool.read(entry)) for entry in entries[start : start + count]]
-                yield Unit(name, self.pairs, shard.name, shard.part * FILES_PER_PART + start, images)
+                yield Unit(
+                    name, self.pairs, shard.name, record.scope, deck, shard.part * FILES_PER_PART + start, images
+                )
             start += count

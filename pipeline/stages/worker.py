@@ -20,8 +20,8 @@ from pipeline.dataset.identity import source_id
 from pipeline.dataset.layout import Dataset, footer
 from pipeline.models import CheckedModel
 from pipeline.sources.images import UnreadableImage, decode, encode
-from pipeline.sources.reader import Entry
-from pipeline.stages.fanout import count_attempt
+from pipeline.sources.spool import Entry
+from pipeline.stages.fanout import count_attempt, report_failure
 from pipeline.stages.sampling import Sampler, images_at_once
 from pipeline.stages.scoring import Scorer
 from pipeline.stages.units import Unit
@@ -46,7 +46,7 @@ class Worker:
         self.job, self.pool = job, pool
         self.dataset = Dataset.open(job.out)
         self.settings = self.dataset.plan.settings
-        self.scorer = Scorer(self.dataset, job.victims, pool)
+        self.scorer = Scorer(self.dataset, job.victims, pool, self._victim_failed)
         self.sampler = Sampler(self.dataset.plan, job.loaders, pool)
 
     def __call__(self, unit: Unit) -> None:
@@ -79,6 +79,9 @@ class Worker:
             if unit.pairs:
                 self.scorer.score(unit.name, unit.pairs, sources, samples, scratch, advance)
 
+    def _victim_failed(self, victim: str, message: str) -> None:
+        report_failure(self.job.tally, victim, message)
+
     def _sources(self, unit: Unit, skipped: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
         def crop(image: tuple[Entry, bytes]) -> bytes | str:
             try:
@@ -87,16 +90,16 @@ class Worker:
                 return str(error)
 
         for part in itertools.batched(unit.images, images_at_once(self.settings["size"])):
-            kept, images = [], []
-            for (entry, _), result in zip(part, self.pool.map(crop, part)):
+            kept, ids, images = [], [], []
+            for (entry, content), result in zip(part, self.pool.map(crop, part)):
                 if isinstance(result, str):
                     for column, value in {"key": entry.key, "shard": unit.shard, "reason": result}.items():
                         skipped[column].append(value)
                 else:
                     kept.append(entry)
+                    ids.append(source_id(unit.scope, unit.shard, entry.key, content))
                     images.append(result)
-            ids = [source_id(unit.shard, entry.key) for entry in kept]
-            keys, labels = [entry.key for entry in kept], [entry.label for entry in kept]
+            keys, labels = [entry.key for entry in kept], [entry.label.index for entry in kept]
             yield {
                 "source_id": ids,
                 "key": keys,

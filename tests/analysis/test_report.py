@@ -30,11 +30,11 @@ def test_the_report_works_offline_at_any_width_and_keeps_names_as_text(dataset, 
             page.locator("h2").all_inner_texts()
         )
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (1 + 3 * 12)
-        black = next(row for row in pipeline.stats(copy, by="victim").to_pylist() if not row["is_surrogate"])
+        black = next(row for row in pipeline.stats(copy, by="victim,kind").to_pylist() if not row["is_surrogate"])
         assert page.locator("#victims tr").nth(1).locator("td").all_inner_texts()[:3] == [
-            black["victim"],
-            "38",
-            f"{100 * black['success']:.1f}",
+            f"{black['victim']} multi-target, eps 16",
+            "28",
+            f"{100 * black['success']:.1f} inconclusive",
         ]
         for width in (1280, 375):
             page.set_viewport_size({"width": width, "height": 800})

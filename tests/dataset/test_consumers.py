@@ -61,12 +61,20 @@ def test_an_image_folder_keeps_class_numbers_and_filters_by_black_box_success(da
         fooled |= {row["sample_id"] for row in rows.to_pylist() if row["target"] == 843}
         pq.write_table(rows.set_column(rows.schema.get_field_index("success"), "success", pa.array(hits)), path)
     pipeline.export(copy, tmp_path / "out", format="imagefolder", min_fooled=1)
-    reader = timm.data.readers.reader_image_folder
-    class_map = timm.data.readers.class_map.load_class_map(str(tmp_path / "out/class_map.txt"))
-    found, _ = reader.find_images_and_targets(str(tmp_path / "out/train"), types=[".webp"], class_to_idx=class_map)
-    assert sorted((Image.open(path).tobytes(), label) for path, label in found) == pairs(
-        r for r in table(copy, "samples") if r["sample_id"] in fooled
-    )
+    expected = pairs(r for r in table(copy, "samples") if r["sample_id"] in fooled)
+    found = timm.data.create_dataset("", str(tmp_path / "out"), "train", class_map=str(tmp_path / "out/class_map.txt"))
+    assert sorted((image.tobytes(), label) for image, label in found) == expected
+
+    pipeline.pack(tmp_path / "out", tmp_path / "packed")
+    members = webdataset.WebDataset(str(tmp_path / "packed/train-00000.tar"), shardshuffle=False)
+    assert pairs({"image": member["png"], "label": int(member["cls"])} for member in members) == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_validation_share_is_met_to_the_nearest_source(dataset, tmp_path, seed):
+    pipeline.export(dataset, tmp_path, validation=0.25, seed=seed)
+    members = webdataset.WebDataset(str(tmp_path / "validation-00000.tar"), shardshuffle=False)
+    assert len({json.loads(member["json"])["source_id"] for member in members}) == 2
 
 
 def taken(batches):

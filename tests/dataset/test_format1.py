@@ -8,7 +8,7 @@ import torch
 
 import cgnc
 import pipeline
-from tests.support import RESNET, ROOT, contents, pixels, table, write_shards
+from tests.support import RESNET, ROOT, contents, pixels, table, without_ray, write_shards
 
 GENERATORS = {
     "fast-dae7e8c85a": "train/generator.safetensors",
@@ -48,3 +48,41 @@ def test_a_new_shard_extends_the_dataset_and_leaves_its_files(embedded, run):
     counts = pipeline.generate(shards, run / "dataset", generator=run, victims=RESNET)
     assert (counts["sources"], counts["samples"], counts["transfers"]) == (5, 18, 18)
     assert pipeline.verify(run) == [] and all(path.read_bytes() == content for path, content in stored.items())
+
+
+def test_it_resumes_from_a_moved_input_and_pairs_with_a_new_dataset(run):
+    whole, options = contents(run / "dataset"), {"generator": run, "victims": RESNET}
+    min((run / "dataset/samples").glob("*-*")).unlink()
+    with without_ray():
+        pipeline.generate(run.parent / "shards", run.parent / "new", **options)
+        shutil.move(run.parent / "shards", run.parent / "all/moved")
+        pipeline.generate(run.parent / "all", run / "dataset", **options)
+    assert [row["sample_id"] for row in table(run / "dataset", "samples")] == [r["sample_id"] for r in whole["samples"]]
+    assert pipeline.verify(run) == []
+    assert pipeline.stats([run, run.parent / "new"], by="none", compare="dataset")["sources"].to_pylist() == [4]
+
+
+@pytest.fixture
+def folders(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/data/format1-folders.tar.xz", tmp_path)
+    return tmp_path
+
+
+def test_verify_reports_the_rows_that_format_1_doubled(folders):
+    (fault,) = pipeline.verify(folders / "doubled")
+    assert "2 photos are stored twice, as the shards '.' and 'mon'" in fault
+    assert pipeline.verify(folders / "monday") == []
+
+
+@pytest.mark.parametrize("data", [["photos"], ["photos/mon", "photos/tue"], ["photos/tue"]])
+def test_a_dataset_of_one_folder_extends_under_another_root(run, folders, data):
+    with without_ray():
+        options = {"generator": run / "train", "victims": "none"}
+        assert pipeline.generate([folders / one for one in data], folders / "monday", **options)["sources"] == 4
+    assert pipeline.verify(folders / "monday") == []
+
+
+def test_evaluate_does_not_call_a_dataset_complete_that_lacks_a_broken_shard(folders):
+    with without_ray():
+        pipeline.evaluate(folders / "broken", victims=RESNET)
+    assert "lacks samples" in "".join(pipeline.verify(folders / "broken"))

@@ -182,7 +182,7 @@ def test_a_vision_transformer_sees_a_window_at_its_true_scale():
     plain = timm.create_model(name, pretrained=True, dynamic_img_size=True).eval()
     mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     whole = surrogate(windows)
-    assert surrogate.takes_crops
+    assert surrogate.takes_window(0.5)
     assert torch.allclose(surrogate(windows, 112), plain((windows - mean) / std), atol=1e-3)
     assert torch.equal(surrogate(windows), whole)
 

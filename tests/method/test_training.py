@@ -79,7 +79,7 @@ def test_every_preset_lowers_its_objective_and_saves(name, surrogate):
         fresh(name),
         replace(PRESETS[name].train, batch=4, contrast=(1, 1), views=PRESETS[name].train.views[:1]),
     )
-    own = DistributionLoss([surrogate], batch(5, 32)[4:], 32) if recipe.loss == "distribution" else None
+    own = DistributionLoss([surrogate], {426: batch(5, 32)[4:]}, 32) if recipe.loss == "distribution" else None
     run = Training(generator, [surrogate], recipe, Budget(steps=12), loss=own)
     # One photo throughout, so that the loss does not depend on which photo draws which target.
     list(run.run(itertools.repeat((batch(1, 32).repeat(4, 1, 1, 1), None))))
@@ -215,9 +215,15 @@ def test_a_dynamic_convolution_is_not_linear_in_its_input():
 
 
 def test_the_ttp_loss_is_zero_only_on_the_targets_own_outputs(surrogate):
-    loss, targets = DistributionLoss([surrogate], batch(1, 32), 32), torch.zeros(2)
-    assert loss(loss.real.repeat(2, 1), targets).max() < 1e-5
-    assert loss(surrogate(batch(3, 32)[1:] / 255), targets).min() > 0.5
+    loss, targets = DistributionLoss([surrogate], {7: batch(1, 32), 3: batch(2, 32)[1:]}, 32), torch.tensor([7, 3])
+    assert loss(loss.real, targets).max() < 1e-5
+    assert loss(loss.real, targets.flip(0)).min() > 0.5
+
+
+def test_a_photo_that_is_already_taken_for_the_target_is_no_held_out_success(surrogate):
+    photos = batch(1, 32)
+    generator = random_generator(32, surrogate.score(photos).prediction.tolist(), eps=0)
+    assert training.success(generator, photos, surrogate) == 0
 
 
 def test_a_partition_separates_similar_classes():

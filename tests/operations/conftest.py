@@ -13,7 +13,7 @@ from tests.support import CGNC, RESNET, contents, write_shards
 def job(embedded, inputs, tmp_path_factory):
     """The arguments of a job of 24 units, less its --out, and the rows that it gives when nothing disturbs it."""
     folder = tmp_path_factory.mktemp("job")
-    shards, generator = write_shards(folder / "in", shards=3, each=16), inputs / "parent.safetensors"
+    shards, generator = write_shards(folder / "in", shards=3, each=16, labelled=False), inputs / "parent.safetensors"
     pipeline.generate(shards, folder / "out", generator=generator, victims=RESNET, unit_samples=6)
     return ["generate", shards, "--generator", generator, "--victims", RESNET, "--unit-samples", 6], contents(
         folder / "out"

@@ -18,7 +18,7 @@ ADDRESS = ["--address", f"{HEAD}:6379"]
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")) as nodes:
         nodes.start()
-        nodes.call("write_shards('s3://bucket/in', shards=3, each=16)")
+        nodes.call("write_shards('s3://bucket/in', shards=3, each=16, labelled=False)")
         yield nodes
 
 

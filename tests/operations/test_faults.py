@@ -65,23 +65,25 @@ def reader(out):
     assert set(answers) == {0}
 
 
-def test_each_sample_is_written_once_through_kills_interrupts_and_a_rival_job(job, start, tmp_path):
-    arguments, undisturbed = job
+def test_each_sample_is_written_once_through_kills_interrupts_and_a_rival_job(job, start, tmp_path, tmp_path_factory):
+    (arguments, undisturbed), scratch = job, tmp_path_factory.mktemp("scratch")
     stops = [
         (signal.SIGKILL, "sources", 1, "dead"),
         (signal.SIGINT, "transfers", 3, "interrupted"),
+        (signal.SIGTERM, "transfers", 7, "interrupted"),
         (signal.SIGKILL, "samples", 12, "dead"),
     ]
     with reader(tmp_path):
         for number, table, count, state in stops:
-            driver = start(*arguments, "--out", tmp_path)
+            driver = start(*arguments, "--out", tmp_path, env={"TMPDIR": str(scratch)})
             wait_for(lambda: published(tmp_path, table) >= count)  # noqa: B023
             assert pipeline.status(tmp_path)[0]["state"] == "running"
             family = driver.children(recursive=True)
             (os.killpg if number == signal.SIGINT else os.kill)(driver.pid, number)
-            assert driver.wait(60) == (130 if number == signal.SIGINT else -number)
+            assert driver.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
             wait_for(lambda: none_alive(family), 60)  # noqa: B023
             assert pipeline.status(tmp_path)[0]["state"] == state
+            assert not list(scratch.glob("cgnc-*")) and len(driver.stderr.readlines()) < 3
 
         # Two jobs at once on the one output, and one of them loses its actor.
         drivers, before = [start(*arguments, "--out", tmp_path) for _ in range(2)], published(tmp_path, "samples")

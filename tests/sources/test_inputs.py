@@ -2,11 +2,15 @@ import gzip
 import io
 import json
 import os
+import subprocess
+import sys
 import tarfile
 import tracemalloc
+import zipfile
 import zlib
 
 import numpy as np
+import pillow_heif
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,14 +19,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import pipeline
-from cgnc.classes import imagenet
+from cgnc.classes import Classes, imagenet
 from cgnc.errors import InputError
-from pipeline.sources import reader, stream
+from pipeline.sources import archives, stream
 from pipeline.sources.discover import discover
 from pipeline.sources.images import UnreadableImage, decode
-from pipeline.sources.labels import labelling
+from pipeline.sources.labels import Labelling, labelling
 from pipeline.sources.reader import read_shard
-from tests.support import encoded, photo, tar_bytes, write
+from schemas.configs import LabelOptions
+from tests.support import ROOT, encoded, photo, tar_bytes, write
 
 PNGS = [encoded(photo(number, (24, 20))) for number in range(4)]
 LABELS = [1, 150, 517, 998]
@@ -33,19 +38,28 @@ MEMBERS = {
 EXPECTED = sorted(zip(PNGS, LABELS))
 
 
-def entries(data, labels="auto", base=None):
-    how = labelling(imagenet(), str(labels), base)
-    spools = [read_shard(shard, how) for shard in discover(data, how)]
+def entries(data, labels="auto", base=None, column=None, classes=None):
+    how = labelling(classes or imagenet(), LabelOptions(labels=str(labels), label_base=base, label_column=column))
+    spools = [read_shard(shard, how) for shard in discover(data, how).shards]
     return [(entry, spool.read(entry)) for spool in spools for entry in spool.entries]
 
 
 def read(data, **options):
-    return sorted(((content, entry.label) for entry, content in entries(data, **options)), key=lambda pair: pair[0])
+    return sorted(
+        ((content, entry.label.index) for entry, content in entries(data, **options)), key=lambda pair: pair[0]
+    )
 
 
-def parquet(labels, names=None):
-    table = pa.table({"image": [{"bytes": png, "path": None} for png in PNGS], "label": labels})
-    about = {"info": {"features": {"label": {"_type": "ClassLabel", "names": names}}}}
+def zip_bytes(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def parquet(labels, names=None, column="label", **others):
+    table = pa.table({"image": [{"bytes": png, "path": None} for png in PNGS], **others, column: labels})
+    about = {"info": {"features": {column: {"_type": "ClassLabel", "names": names}}}}
     buffer = io.BytesIO()
     pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps(about)} if names else None), buffer)
     return buffer.getvalue()
@@ -86,6 +100,42 @@ LAYOUTS = {
     "excel csv": loose()
     | {"l.csv": "\ufeffMy photos;\r\n\r\nFile Name;Label\r\n" + rows("{}.PNG; {} \r\n", WNIDS) + ";\r\n"},
     "csv with paths": loose("a/") | {"l.csv": "label,path\n" + rows("{1}.0,C:\\data\\a\\{0}.png\n") + "0,gone.png\n"},
+    "joined shards with the same keys": {
+        "a.tar": tar_bytes(
+            [(f"{n % 2}{name[1:]}", MEMBERS[name]) for n in range(4) for name in (f"{n}.png", f"{n}.cls")]
+        )
+    },
+    "masks in a shard": {"a.tar": tar_bytes(MEMBERS | {f"{n}.seg.png": PNGS[0] for n in range(4)})},
+    "masks in a folder": MEMBERS | {"0_mask.png": PNGS[1], "masks/1.png": PNGS[0]},
+    "an empty shard": {"a.tar": tar_bytes({}), "b.tar": tar_bytes(MEMBERS)},
+    "zip": {"a.zip": zip_bytes({f"photos/{wnid}/x.png": png for wnid, png in zip(WNIDS, PNGS)})},
+    "zip with a csv": {"a.zip": zip_bytes(loose("photos/") | {"l.csv": "file,label\n" + rows("{}.png,{}\n", WNIDS)})},
+    "folders with numbers and names": loose(names=["01.goldfish/x", "02_sea_lion/x", "n03126707-crane/x", "998_ear/x"]),
+    "parquet with two label columns": {
+        "a.parquet": parquet([3, 2, 1, 0], WNIDS[::-1], "fine_label", coarse_label=[*"aabb"], width=[5, 6, 7, 8])
+    },
+    "parquet with targets": {"a.parquet": parquet(LABELS, target=[7] * 4)},
+    "json lines": loose() | {"metadata.jsonl": rows('{{"file_name": "{}.png", "label": "{}"}}\n', WNIDS)},
+    "json": loose() | {"labels.json": json.dumps({f"{n}.png": wnid for n, wnid in enumerate(WNIDS)})},
+    "list file": loose("val/") | {"val.txt": rows("{}.png {}\r\n") + "gone.png 0", "README.txt": b"Caf\xe9, 2024"},
+    "csv with no header": loose() | {"l.csv": rows("{}.png,{}\n", WNIDS)},
+    "kaggle": loose("val/") | {"LOC.csv": "ImageId,PredictionString\n" + rows("{},{} 1 2 30 40 \n", WNIDS)},
+    "csv with row numbers": loose(names="1234")
+    | {"l.csv": "id,img_path,label\n" + "".join(f"{n},{n + 1}.png,{WNIDS[n]}\n" for n in range(4))},
+    "csv with its own numbers": loose() | {"l.csv": "file,label,class_name\n" + rows("{0}.png,{0},{1}\n", WNIDS)},
+    "csv whose numbers tell two cranes apart": loose()
+    | {"l.csv": "file,label,name\n0.png,1,goldfish\n1.png,150,sea lion\n2.png,517,crane\n3.png,998,ear\n"},
+    "csv with a note of two lines": loose() | {"l.csv": "file,label,note\n" + rows('{}.png,{},"a,\nb"\n', WNIDS)},
+    "csv with targets": loose() | {"l.csv": "file,target_class,breed\n" + rows("{}.png,fig,{}\n", WNIDS)},
+    "json with its own numbers": {
+        "a.tar": tar_bytes(
+            loose() | {f"{n}.json": b'{"label": %d, "wnid": "%s"}' % (n, WNIDS[n].encode()) for n in range(4)}
+        )
+    },
+    "noisy labels beside true folders": loose(names=[f"{wnid}/{n}" for n, wnid in enumerate(WNIDS)])
+    | {"l.csv": "path,noisy_labels_0,noisy_labels_50\n" + rows("{1}/{0}.png,{1},fig\n", WNIDS)},
+    "own numbers beside true folders": loose(names=[f"{wnid}/{n}" for n, wnid in enumerate(WNIDS)])
+    | {"l.csv": "path,label\n" + rows("{1}/{0}.png,{0}\n", WNIDS)},
 }
 
 
@@ -103,13 +153,77 @@ def test_every_layout_gives_the_same_photos_and_labels(place, layout):
 @pytest.mark.parametrize("pattern", ["s-{00..01}.tar", "s-0[01].tar", "s-0*", "s-{00,01}.tar"])
 def test_patterns_name_shards_as_their_folder_does(place, pattern):
     folder = lay_out(f"{place}/a [b]", dict.fromkeys(["s-00.tar", "s-01.tar", "s-10.tar"], tar_bytes(MEMBERS)))
-    assert [shard.name for shard in discover(f"{folder}/{pattern}", None)] == ["s-00.tar", "s-01.tar"]
+    assert [shard.name for shard in discover(f"{folder}/{pattern}", None).shards] == ["s-00.tar", "s-01.tar"]
     with pytest.raises(InputError, match=r"Nothing matches .*s-02\.tar"):
         discover(f"{folder}/s-{{00..02}}.tar", None)
 
 
 def test_nips_labels_are_found_from_the_images_folder_too(tmp_path):
     assert read(lay_out(tmp_path, LAYOUTS["nips"]) + "/images") == EXPECTED
+
+
+@pytest.mark.parametrize("data", ["images", "images/*.png"])
+@pytest.mark.parametrize("table", ["labels.csv", "images/labels.csv"])
+def test_a_table_next_to_the_input_is_used(place, data, table):
+    lay_out(place, loose("images/") | {table: "file,label\n" + rows("{}.png,{}\n", WNIDS)})
+    assert read(f"{place}/{data}") == EXPECTED
+
+
+def test_a_file_that_is_left_is_named_with_the_reason(tmp_path):
+    files = {"test.csv": "file,label\n0.png,fig\n", "train/a.xlsx": "", "train/b.csv": "file,text\n0.png,hello\n"}
+    lay_out(tmp_path, loose("train/") | loose("test/") | files)
+    shards, notes = discover(tmp_path / "train", Labelling(imagenet()))
+    assert [file.label.index for file in shards[0].files] == [None] * 4
+    assert [note.rpartition("/")[2][:30] for note in notes] == [
+        "a.xlsx was left: its format is",
+        "b.csv was left: it has no colu",
+        "test.csv was left: it lies out",
+    ]
+
+
+def test_label_column_settles_a_table_and_labels_names_one_for_shards(tmp_path):
+    lay_out(tmp_path, loose("in/") | {"a.tar": tar_bytes(loose())})
+    table = write(tmp_path / "x/l.csv", "file,label,class\n" + rows("{}.png,fig,{}\n", WNIDS))
+    assert read(tmp_path / "in", labels=table, column="class") == EXPECTED
+    assert read(tmp_path / "a.tar", labels=table, column="class") == EXPECTED
+    with pytest.raises(InputError, match="Did you mean 'class'"):
+        read(tmp_path / "in", labels=table, column="clas")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        loose() | {"l.csv": "file,label\n" + rows("{}.png,{}\n", [2, 10, 0, 1])},
+        loose(names=["2/x", "10/x", "0/x", "1/x"]),
+    ],
+)
+def test_digits_are_names_where_the_classes_are_named_so(tmp_path, files):
+    classes = Classes(tuple(sorted(map(str, range(12)))))
+    labels = dict(read(lay_out(tmp_path, files), classes=classes))
+    assert [classes.names[labels[png]] for png in PNGS] == ["2", "10", "0", "1"]
+    assert classes.select("10,#3") == (2, 3) and classes.find(10) == 10
+
+
+def test_names_that_print_alike_get_distinct_keys(tmp_path):
+    for name, png in zip([b"caf\xe9.png", rb"caf\xe9.png"], PNGS):
+        (tmp_path / os.fsdecode(name)).write_bytes(png)
+    assert len({entry.key for entry, _ in entries(tmp_path)}) == 2
+
+
+def test_a_huge_brace_range_is_refused_before_it_is_listed(tmp_path):
+    for pattern in ("{0..99999999999}.tar", "{x,{0..999999}{0..999999}}.tar"):
+        with pytest.raises(InputError, match="limit of 1,000,000"):
+            discover(tmp_path / pattern, None)
+
+
+def test_a_large_table_is_streamed(tmp_path):
+    others = "".join(f"other-{number}.png,{number % 1000}\n" for number in range(100_000))
+    lay_out(tmp_path, loose() | {"l.csv": "file,label\n" + others + rows("{}.png,{}\n")})
+    imagenet().matches("fig")
+    tracemalloc.start()
+    found, (_, peak) = read(tmp_path), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found == EXPECTED and peak < len(others)
 
 
 def test_linked_folders_are_entered_once(tmp_path):
@@ -127,6 +241,9 @@ def test_linked_folders_are_entered_once(tmp_path):
         loose(names=["2024/01/a", "2024/02/b", "2024/03/c", "2024/04/d"]),
         {"a.parquet": parquet([-1, None, -1, -1])},
         {"a.tar": tar_bytes(loose(names=["IMG.1", "IMG.2", "IMG.3", "IMG.4"]))},
+        loose(names=["00000/000000000", "00000/000000001", "00001/000010000", "00001/000010001"]),
+        loose() | {"metadata.csv": "file_name,text,width\n" + rows("{}.png,a picture,{}\n")},
+        {"a.parquet": parquet([None] * 4, target=LABELS)},
     ],
 )
 def test_unknown_labels_stay_null(tmp_path, files):
@@ -155,7 +272,15 @@ def test_ambiguous_numbering_is_never_guessed(tmp_path, files):
         ({"a.tar": tar_bytes(MEMBERS | {"3.cls": b"1000"})}, r"3\.cls in a\.tar has the label 1000.*--label-base"),
         ({"a.tar": tar_bytes(MEMBERS | {"3.json": b"{"})}, r"3\.json in a\.tar cannot be read"),
         (loose(names=["crane/a", "fig/b"]), "ambiguous"),
-        (loose() | {"l.csv": "0.png,0\n1.png,5\n"}, "no header row"),
+        (loose() | {"l.csv": "file,label\nimg_0.png,0\n"}, r"it has 'img_0\.png'.*such as '0\.png'"),
+        (loose() | {"l.csv": 'file,label,note\n0.png,0,\n1.png,1,"5 inch\n2.png,2,\n'}, "line 3 opens a quote"),
+        (loose() | {"l.csv": 'file,label,note\n0.png,0,"5\n1.png,1,\n2.png,2,6"\n'}, "line 2 opens a quote"),
+        (loose() | {"l.csv": "file,label,class\n0.png,0,0\n1.png,5,7\n"}, "'label' and 'class' disagree"),
+        (loose() | {"l.csv": "file,label,class_name\n0.png,0,ship\n1.png,1,frog\n"}, "--label-column"),
+        (loose() | {"l.csv": "file,noisy_label\n0.png,fig\n"}, "may not be the true classes"),
+        (loose() | {"l.jsonl": '{"file_name": "0.png", "label": 0}\n{'}, "line 2 is not JSON"),
+        ({"a.tar": tar_bytes([*MEMBERS.items(), ("0.png", PNGS[1])])}, r"2 of 0\.png and 1 of 0\.cls"),
+        ({"a.zip": zip_bytes(MEMBERS)[:-30]}, r"a\.zip is cut short"),
         (loose() | {"l.csv": "file,label\n0.png,0\n0.png,5\n"}, "line 3.*second, different label"),
         (loose() | {"l.csv": 'ImageId,TrueLabel\n0,"1,000"\n'}, "line 2 has the label '1,000'.*plain digits"),
         (loose() | {"l.csv": "file,label\n".encode("utf-16")}, "not UTF-8"),
@@ -193,7 +318,7 @@ def test_members_are_never_paths_or_pickles(tmp_path):
 
 def test_a_shard_of_ten_thousand_streams_in_bounded_memory(tmp_path):
     path = write(tmp_path / "a.tar", tar_bytes((f"{number}.png", bytes(10_000)) for number in range(10_000)))
-    (shard,) = discover(path, None)
+    (shard,) = discover(path, None).shards
     tracemalloc.start()
     count, (_, peak) = len(read_shard(shard, None).entries), tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -201,12 +326,20 @@ def test_a_shard_of_ten_thousand_streams_in_bounded_memory(tmp_path):
 
 
 def test_members_past_the_limits_are_not_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_IMAGE_BYTES", 5000)
-    monkeypatch.setattr(reader, "MAX_SIDECAR_BYTES", 100)
+    monkeypatch.setattr(archives, "MAX_IMAGE_BYTES", 5000)
+    monkeypatch.setattr(archives, "MAX_JSON_BYTES", 100)
     ((entry, content),) = entries(write(tmp_path / "a.tar", tar_bytes({"0.png": bytes(5001)})))
     assert "limit" in entry.problem and not content
     with pytest.raises(InputError, match=r"0\.json in b\.tar has 101 bytes, over the limit"):
         read(write(tmp_path / "b.tar", tar_bytes({"0.png": b"", "0.json": b" " * 101})))
+
+
+def test_pack_leaves_out_what_it_cannot_read_and_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(archives, "MAX_IMAGE_BYTES", 5000)
+    data = write(tmp_path / "a.tar", tar_bytes(MEMBERS | {"huge.png": bytes(5001)}))
+    assert pipeline.pack(data, tmp_path / "out")["images"] == 4 and read(tmp_path / "out") == EXPECTED
+    said = capsys.readouterr().err
+    assert "huge in a.tar: it is larger" in said and "4 of 4 images have a label, from .cls" in said
 
 
 def test_pack_keeps_bytes_and_labels_and_refuses_other_settings(place):
@@ -225,6 +358,12 @@ UPRIGHT = photo(1, (64, 64))
 GREY = UPRIGHT.convert("L")
 TURNED = Image.Exif()
 TURNED[0x0112] = 6
+# Orientation 6, and a resolution that is text where a fraction belongs.
+TURNED_WITH_A_BAD_TAG = bytes.fromhex(
+    "457869660000 49492a0008000000 0200 120103000100000006000000 1a0102000300000037320000 00000000"
+)
+HEIC = io.BytesIO()
+pillow_heif.from_pillow(UPRIGHT).save(HEIC, quality=95)
 
 
 @pytest.mark.parametrize(
@@ -238,8 +377,11 @@ TURNED[0x0112] = 6
         (encoded(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
         (encoded(Image.fromarray(np.asarray(GREY, np.float32) / 255), "TIFF"), GREY),
         *((encoded(UPRIGHT, kind, quality=95), UPRIGHT) for kind in ("WEBP", "GIF", "BMP", "AVIF")),
+        (encoded(UPRIGHT, "WEBP", quality=95, exif=b"not a TIFF header"), UPRIGHT),
+        (encoded(UPRIGHT.rotate(90), "JPEG", quality=95, exif=TURNED_WITH_A_BAD_TAG), UPRIGHT),
+        (HEIC.getvalue(), UPRIGHT),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_ordinary_images_show_the_same_upright_picture(content, expected):
     assert np.abs(decode(content, 64).astype(int) - expected.convert("RGB")).mean() < 4
@@ -271,6 +413,46 @@ def test_a_100_megapixel_photo_passes():
     assert decode(encoded(Image.new("L", (12_000, 8_400), 77), "JPEG"), 224).mean() == 77
 
 
+def test_a_huge_png_takes_little_more_memory_than_its_own_pixels(tmp_path):
+    image = Image.new("P", (12_000, 12_000))
+    image.paste(1, (0, 0, 6000, 12_000))
+    image.putpalette([0, 0, 0, 200, 0, 0])
+    path = write(tmp_path / "a.png", encoded(image, transparency=0))
+    code = f"""
+import re
+from pipeline.sources.images import decode
+pixels = decode(open({str(path)!r}, "rb").read(), 64)
+print(*pixels[32, 8], *pixels[32, 56], re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    *colours, kib = map(int, subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split())
+    assert colours == [200, 0, 0, 255, 255, 255] and 1024 * kib < 2.5 * 12_000**2
+
+
+def test_training_names_the_photos_that_it_cannot_read_and_refuses_many(tmp_path):
+    def photos(bad):
+        write(tmp_path / "a.tar", tar_bytes(MEMBERS | {f"bad{number}.jpg": b"<html>" for number in range(bad)}))
+        return stream.Photos(discover(tmp_path, None).shards, 16, seed=0)
+
+    assert list(photos(1).unreadable) == ["bad0 in a.tar"]
+    with pytest.raises(InputError, match=r"5 of the first 9 training images cannot be read:\n  bad0 in a\.tar: not an"):
+        photos(5)
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.booleans())
+@settings(max_examples=25)
+def test_a_split_puts_each_photo_on_one_side(tmp_path_factory, counts, packed):
+    folder = tmp_path_factory.mktemp("split")
+    for shard, count in enumerate([*counts, 1]):
+        members = {f"{shard}-{number}.png": b"x" for number in range(count)}
+        lay_out(folder, {f"{shard}.tar": tar_bytes(members)} if packed else members)
+    whole, train, held_out = (
+        {entry.key for shard in discover(folder, None, split).shards for entry in read_shard(shard, None).entries}
+        for split in ("all", "train", "held-out")
+    )
+    assert train and held_out and train | held_out == whole and not train & held_out
+    assert packed or abs(len(held_out) - len(whole) / 5) < 1
+
+
 def test_the_training_stream_ignores_workers_resumes_and_never_shows_held_out_photos(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "SHARDS_AT_ONCE", 2)
     for shard in range(3):
@@ -278,7 +460,7 @@ def test_the_training_stream_ignores_workers_resumes_and_never_shows_held_out_ph
         write(tmp_path / f"{shard}.tar", tar_bytes(shades | {"bad.png": b"x"}))
 
     def take(rows, start, count):
-        photos = stream.Photos(discover(tmp_path, None), 16, seed=0)
+        photos = stream.Photos(discover(tmp_path, None).shards, 16, seed=0)
         taken = [pair for _, pair in zip(range(count), photos.batches(4, rows, start, 2))]
         return (
             [images[:, 0, 0, 0].tolist() for images, _ in taken],

@@ -162,12 +162,12 @@ def test_other_settings_generators_victims_or_contents_are_refused(dataset, inpu
     ]:
         with pytest.raises(InputError, match=message):
             pipeline.generate(inputs / "shards", dataset, **options | change)
-    write(tmp_path / "00.tar", (inputs / "shards/01.tar").read_bytes())
+    write(tmp_path / "00.tar", tar_bytes({"0.png": encoded(photo(0)), "1.png": encoded(photo(9))}))
     with pytest.raises(InputError, match=r"other contents of 00\.tar"):
         pipeline.generate(tmp_path, dataset, **options)
 
 
-def test_a_broken_shard_is_named_and_other_work_is_kept(embedded, inputs, tmp_path):
+def test_a_broken_shard_is_named_and_other_work_is_kept(embedded, inputs, tmp_path, capsys):
     shards, options = write_shards(tmp_path / "in"), {"generator": inputs / "child.safetensors", "victims": "none"}
     write(tmp_path / "in/02.tar", tar_bytes({"good.png": encoded(photo()), "bad.jpg": b"<html>"}))
     whole = (tmp_path / "in/00.tar").read_bytes()
@@ -176,6 +176,14 @@ def test_a_broken_shard_is_named_and_other_work_is_kept(embedded, inputs, tmp_pa
         pipeline.generate(shards, tmp_path / "out", **options)
     assert {row["shard"] for row in table(tmp_path / "out", "sources")} == {"01.tar", "02.tar"}
     assert pipeline.status(tmp_path / "out")[0]["state"] == "failed"
+    copy = shutil.copytree(tmp_path / "out", tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    pipeline.evaluate(copy, victims=RESNET)
+    assert not json.loads((copy / "manifest.json").read_text())["complete"]
+    for ask in (pipeline.stats, pipeline.report, lambda dataset: pipeline.export(dataset, tmp_path / "shards")):
+        capsys.readouterr()
+        ask(copy)
+        assert "is incomplete. It lacks samples of 00.tar" in capsys.readouterr().err
+    assert "lacks samples of 00.tar" in (copy / "report.html").read_text()
     write(tmp_path / "in/00.tar", whole)
     assert pipeline.generate(shards, tmp_path / "out", **options) | {"dataset": 0} == {
         "dataset": 0,
@@ -188,9 +196,9 @@ def test_a_broken_shard_is_named_and_other_work_is_kept(embedded, inputs, tmp_pa
     assert pipeline.verify(tmp_path / "out") == []
 
 
-def test_a_run_that_skips_nearly_everything_fails(embedded, inputs, tmp_path):
-    write(tmp_path / "in/a.tar", tar_bytes({f"{n}.jpg": b"" for n in range(3)}))
-    with pytest.raises(JobError, match="3 of 3 images could not be read"):
+def test_a_run_that_skips_most_images_fails(embedded, inputs, tmp_path):
+    write(tmp_path / "in/a.tar", tar_bytes({f"{n}.jpg": b"" for n in range(3)} | {"good.png": encoded(photo())}))
+    with pytest.raises(JobError, match="3 of 4 images could not be read"):
         pipeline.generate(tmp_path / "in", tmp_path / "out", generator=inputs / "child.safetensors", victims="none")
 
 

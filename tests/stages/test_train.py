@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from cgnc.errors import InputError, JobError
 from cgnc.recipe import PRESETS
 from pipeline import storage
 from pipeline.resources import Node, Workers, fit
+from pipeline.sources.discover import discover
+from pipeline.sources.reader import read_shard
 from tests.support import RESNET, batch, encoded, table, write, write_shards
 from tests.untrained import random_generator
 
@@ -83,6 +86,26 @@ def test_200_classes_finish_though_one_fails_and_the_rerun_does_that_one(embedde
         (7,),
         (199,),
     ]
+
+
+def test_finetune_loads_the_parents_own_surrogate_and_not_its_namesake(embedded, inputs, tmp_path):
+    model = write(tmp_path / "resnet18.toml", f'model = "{RESNET}"\nsize = 32')
+    options = {"targets": "fig", "steps": 1, "recipe": {"batch": 2}}
+    parent = pipeline.train(inputs / "shards", tmp_path / "train", surrogates=model, **options)["generator"]
+    pipeline.finetune(inputs / "shards", tmp_path / "out", generator=parent, **options)
+    assert list(pipeline.load_generator(tmp_path / "out").description.surrogates) == ["resnet18"]
+    with pytest.raises(InputError, match="Give --surrogates"):
+        pipeline.finetune(inputs / "shards", tmp_path / "alone", generator=shutil.copy(parent, tmp_path), **options)
+
+
+def test_run_makes_samples_only_of_photos_that_it_did_not_train_on(embedded, inputs, small, tmp_path):
+    pipeline.run(inputs / "shards", tmp_path / "out", surrogates=small, victims="none", targets="fig", steps=2)
+    trained_on = discover(inputs / "shards", None, "train").shards
+    keys = {entry.key for shard in trained_on for entry in read_shard(shard, None).entries}
+    assert json.loads((tmp_path / "out/train/.cgnc/settings.json").read_text())["data"]["split"] == "train"
+    assert (
+        {row["key"] for row in table(tmp_path / "out/dataset", "sources")} == set(map(str, range(10))) - keys != set()
+    )
 
 
 def stripes(kind, seed):

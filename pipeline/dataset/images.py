@@ -1,0 +1,23 @@
+"""The images of a dataset's rows, as a victim gets them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from cgnc.defences import defend
+from pipeline.dataset import files
+from pipeline.sources.images import decode_stored
+
+
+def stored_images(rows: pa.RecordBatch, each: Callable[..., Iterable[Any]] = map) -> Tensor:
+    """uint8 NCHW. `each` may be a pool's `map`."""
+    return torch.from_numpy(np.stack(list(each(decode_stored, files.image_bytes(rows))))).permute(0, 3, 1, 2)
+
+
+def defended(defence: str, images: Tensor, ids: list[str]) -> Tensor:
+    """A random defence draws from each row's id."""
+    return defend(defence, images, [int(one[:15], 16) for one in ids])
