@@ -8,13 +8,17 @@ WORKING_UV := $(shell for uv in uv $(OWN_UV); do $$uv --version >/dev/null 2>&1 
 UV := $(or $(WORKING_UV),$(OWN_UV))
 VENV_FITS := $(findstring Python $(VERSION).,$(shell $(BIN)/python --version 2>/dev/null))
 
-.PHONY: demo test lint bench gpu rebuild
+.PHONY: demo test test-slow lint bench gpu rebuild
 
 demo: $(READY)
 	$(BIN)/cgnc demo
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+# Several nodes, faults, the browser, and training on Ray.
+test-slow: $(READY)
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

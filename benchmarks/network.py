@@ -10,12 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PlainNetwork, baseline, seconds
 from cgnc.classes import imagenet
-from cgnc.classifier import Classifier
+from cgnc.classifiers.classifier import Classifier
+from cgnc.classifiers.loading import ModelSpec
 from cgnc.devices import best_device, best_dtype
-from cgnc.generator import Description, Generator
-from cgnc.models import ModelSpec
-from cgnc.recipe import PRESETS, Budget
-from cgnc.training import Training
+from cgnc.generators.generator import Description, Generator
+from cgnc.training.loop import Training
+from cgnc.training.recipe import PRESETS, Budget
 
 N8 = imagenet().select("N8")
 
@@ -83,7 +83,7 @@ def main():
         "paper": per_sample("paper", device, 8 if on_gpu else 1),
         "fast": per_sample("fast", device, 64 if on_gpu else 16),
     }
-    with patch("cgnc.networks.paper.best_dtype", lambda _: torch.float32):
+    with patch("cgnc.generators.paper.best_dtype", lambda _: torch.float32):
         times["paper without bf16"] = per_sample("paper", device, 8 if on_gpu else 1)
     for name, time in times.items():
         print(f"perturb, {name}: {1e3 * time:.2f} ms a sample, {plain / time:.1f}x")

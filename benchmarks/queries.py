@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from benchmarks.commands import cgnc
 from cgnc.classes import imagenet
 from pipeline.dataset.files import writer_options
-from pipeline.dataset.layout import Dataset, short_hash, transfer_name
+from pipeline.dataset.layout import Dataset, transfer_name
+from pipeline.io.hashing import short_hash
 from schemas.configs import GenerateConfig
 from schemas.manifest import GeneratorRecord, Plan
 

@@ -12,12 +12,12 @@ import pipeline
 from benchmarks import commands
 from benchmarks.victims import VICTIMS
 from cgnc.classes import imagenet
-from cgnc.classifier import Classifier
-from cgnc.generator import Generator
-from cgnc.recipe import PRESETS, Budget
-from cgnc.training import Training
-from pipeline.generators import find_generators
-from pipeline.models import DEFAULT_SURROGATE
+from cgnc.classifiers.classifier import Classifier
+from cgnc.generators.generator import Generator
+from cgnc.training.loop import Training
+from cgnc.training.recipe import PRESETS, Budget
+from pipeline.models.checked import DEFAULT_SURROGATE
+from pipeline.models.generators import find_generators
 from pipeline.sources.discover import discover
 from pipeline.sources.stream import Photos, Position
 

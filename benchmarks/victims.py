@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from benchmarks.commands import cgnc, write_shards
 from benchmarks.network import N8, generator
 from benchmarks.plain import seconds
-from cgnc.classifier import Classifier
+from cgnc.classifiers.classifier import Classifier
 
 VICTIMS = ["vgg16.tv_in1k", "densenet121.tv_in1k", "inception_v3.tv_in1k", "inception_v4.tf_in1k"]
 SMALL, LARGE = 2, 30

@@ -8,18 +8,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cgnc.errors import InputError, did_you_mean
 
 DATA = Path(__file__).parent / "data"
 WORDNET_ID = re.compile(r"n\d{8}")
 
-Target = int | str
-Targets = Target | Iterable[Target]
+ClassName = int | str
+"""An index, a WordNet id or a name."""
+ClassNames = ClassName | Iterable[ClassName]
 
 
-def fold(name: str) -> str:
+class Target(NamedTuple):
+    """A class that an attack aims for."""
+
+    index: int  # type: ignore[assignment]
+    name: str
+    prompt: str
+
+
+def comparable(name: str) -> str:
     """The form in which names are compared: case, underscores and Unicode composition do not count."""
     return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
 
@@ -68,14 +77,17 @@ class Classes:
     def prompt(self, index: int) -> str:
         return f"a photo of a {self.names[index].replace('_', ' ')}"
 
+    def target(self, index: int, prompt: str | None = None) -> Target:
+        return Target(index, self.names[index], prompt or self.prompt(index))
+
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
         first: dict[str, list[int]] = defaultdict(list)
         other: dict[str, list[int]] = defaultdict(list)
         for index, name in enumerate(self.names):
-            first[fold(name)].append(index)
+            first[comparable(name)].append(index)
         for index, aliases in enumerate(self.aliases):
-            for alias in dict.fromkeys(map(fold, aliases)):
+            for alias in dict.fromkeys(map(comparable, aliases)):
                 other[alias].append(index)
         return {**other, **first}
 
@@ -83,9 +95,9 @@ class Classes:
         """Every class that has this name or WordNet id. "#3" is the class of index 3."""
         if name.startswith("#") and name[1:].isdecimal() and int(name[1:]) < len(self):
             return [int(name[1:])]
-        return self._by_name.get(fold(name), [])
+        return self._by_name.get(comparable(name), [])
 
-    def find(self, target: Target) -> int:
+    def find(self, target: ClassName) -> int:
         """The index of one class. An int or "#3" is an index. So is "3", unless the classes have digits for names."""
         text = target.strip() if isinstance(target, str) else f"#{target}"
         if re.fullmatch(r"#-?\d+" if self.has_digit_names else r"#?-?\d+", text):
@@ -97,10 +109,10 @@ class Classes:
             candidates = " or ".join(self._describe(index) for index in found)
             raise InputError(f"The class name {text!r} is ambiguous. Give its index: {candidates}.")
         if not found:
-            raise InputError(f"There is no class {text!r} among {self}.{did_you_mean(fold(text), self._by_name)}")
+            raise InputError(f"There is no class {text!r} among {self}.{did_you_mean(comparable(text), self._by_name)}")
         return found[0]
 
-    def select(self, targets: Targets) -> tuple[int, ...]:
+    def select(self, targets: ClassNames) -> tuple[int, ...]:
         """The indices of a list of classes and named sets, such as "N8" or "sea lion,507", without repeats."""
         if isinstance(targets, str):
             targets = [targets] if self.matches(targets) else [part for part in targets.split(",") if part.strip()]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from unittest.mock import patch
+
+from cgnc.overrides import attribute_set
 
 
 def cached_first[T](load: Callable[[], T]) -> T:
@@ -10,6 +11,8 @@ def cached_first[T](load: Callable[[], T]) -> T:
 
     The hub's client would ask about every cached file, from every worker, and could swap weights in mid-job.
     """
-    with suppress(Exception), patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+    from huggingface_hub import constants
+
+    with suppress(Exception), attribute_set(constants, "HF_HUB_OFFLINE", True):
         return load()
     return load()

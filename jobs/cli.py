@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import traceback
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -26,61 +28,39 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
     help_format="plaintext",
+    suppress_keyboard_interrupt=False,
 )
 
 FLAGS = Parameter(name="*")
-Data = Annotated[list[str], Parameter(help="Shards, a folder of images, or Parquet: a path, URL, glob or brace range.")]
-Dataset = Annotated[str, Parameter(help="The folder that generate or run wrote.")]
+Verbose = Annotated[bool, Parameter(help="Print the workers' logs, and the traceback of any error.")]
+Checkpoint = Annotated[str, Parameter(name="CHECKPOINT", help="A .pth file. --out is the .safetensors file to write.")]
+Data = Annotated[
+    list[str], Parameter(name="DATA", help="Shards, a folder of images, or Parquet: a path, URL, glob or brace range.")
+]
+Dataset = Annotated[str, Parameter(name="DATASET", help="The folder that generate or run wrote.")]
 Out = Annotated[str, Parameter(help="Where to write: a path or a URL. The same command again resumes it.")]
 Config = Annotated[str | None, Parameter(help="A TOML file with any of these options. Flags win over it.")]
+_ORDER_IN_HELP = "demo run train finetune generate evaluate stats sql report export verify status pack import reproduce"
 _stopped_by = signal.SIGINT
 
 
-@app.command(sort_key=0)
-def demo(*, out: Out = "cgnc-demo", address: str | None = None) -> None:
+def _add_command[C: configs.Options](
+    name: str, summary: str, argument: Any, kind: type[C], show: Callable[[Any], None], function: str | None = None
+) -> None:
+    """A command that passes its one argument and its flags to a function of `pipeline`, and shows the result."""
+
+    def command(given: Any, /, *, config: Config = None, options: C | None = None) -> None:
+        show(getattr(pipeline, function or name)(given, **_given(options, config)))
+
+    command.__annotations__ = {"given": argument, "config": Config, "options": Annotated[kind | None, FLAGS]}
+    app.command(command, name=name, help=summary)
+
+
+def demo(*, out: Out = "cgnc-demo", address: str | None = None, verbose: Verbose = False) -> None:
     """Run the whole pipeline in a few minutes, on bundled photos."""
-    _show_run(pipeline.demo(out, address=address))
+    _show_run(pipeline.demo(out, address=address, verbose=verbose))
 
 
-@app.command(sort_key=1)
-def run(data: Data, /, *, config: Config = None, options: Annotated[configs.RunConfig | None, FLAGS] = None) -> None:
-    """Train, fine-tune, generate and report."""
-    _show_run(pipeline.run(data, **_given(options, config)))
-
-
-@app.command(sort_key=2)
-def train(
-    data: Data, /, *, config: Config = None, options: Annotated[configs.TrainConfig | None, FLAGS] = None
-) -> None:
-    """Train one generator for many targets."""
-    _show(pipeline.train(data, **_given(options, config)))
-
-
-@app.command(sort_key=3)
-def finetune(
-    data: Data, /, *, config: Config = None, options: Annotated[configs.FinetuneConfig | None, FLAGS] = None
-) -> None:
-    """Fine-tune one generator per class, with masks (MFT)."""
-    _show(pipeline.finetune(data, **_given(options, config)))
-
-
-@app.command(sort_key=4)
-def generate(
-    data: Data, /, *, config: Config = None, options: Annotated[configs.GenerateConfig | None, FLAGS] = None
-) -> None:
-    """Make adversarial samples, and score them on victims."""
-    _show(pipeline.generate(data, **_given(options, config)))
-
-
-@app.command(sort_key=5)
-def evaluate(
-    dataset: Dataset, /, *, config: Config = None, options: Annotated[configs.EvaluateConfig | None, FLAGS] = None
-) -> None:
-    """Add victims and defences to a dataset."""
-    _show(pipeline.evaluate(dataset, **_given(options, config)))
-
-
-@app.command(sort_key=6)
 def stats(
     datasets: list[str],
     /,
@@ -106,7 +86,6 @@ def stats(
             _show_headline(dataset, settings, title=dataset if len(datasets) > 1 else "")
 
 
-@app.command(sort_key=7)
 def sql(
     dataset: Dataset,
     query: str,
@@ -121,28 +100,7 @@ def sql(
     print(render(pipeline.sql(dataset, query), _configured(configs.SqlConfig, options, config).format))
 
 
-@app.command(sort_key=8)
-def report(
-    dataset: Dataset, /, *, config: Config = None, options: Annotated[configs.ReportConfig | None, FLAGS] = None
-) -> None:
-    """Write one HTML page that works offline."""
-    print(pipeline.report(dataset, **_given(options, config)))
-
-
-@app.command(sort_key=9)
-def export(
-    dataset: Dataset,
-    /,
-    *,
-    config: Config = None,
-    options: Annotated[configs.ExportConfig | None, FLAGS] = None,
-) -> None:
-    """Write training data: WebDataset shards or an image folder."""
-    _show(pipeline.export(dataset, **_given(options, config)))
-
-
-@app.command(sort_key=10)
-def verify(dataset: Dataset, /) -> None:
+def verify(dataset: Dataset, /, *, verbose: Verbose = False) -> None:
     """Check a dataset's files, counts, joins and bound."""
     faults = pipeline.verify(dataset)
     print("\n".join(faults) or "No faults.")
@@ -150,32 +108,12 @@ def verify(dataset: Dataset, /) -> None:
         sys.exit(1)
 
 
-@app.command(sort_key=11)
-def status(folder: str, /) -> None:
+def status(folder: str, /, *, verbose: Verbose = False) -> None:
     """Show whether a job is running, finished or dead, from its files."""
     for job in pipeline.status(folder):
         print("{folder}: {command} {state}, {percent}%, {seconds_ago} s ago. {detail}".format(**job).strip())
 
 
-@app.command(sort_key=12)
-def pack(data: Data, /, *, config: Config = None, options: Annotated[configs.PackConfig | None, FLAGS] = None) -> None:
-    """Turn any input into WebDataset shards."""
-    _show(pipeline.pack(data, **_given(options, config)))
-
-
-@app.command(name="import", sort_key=13)
-def import_checkpoint(
-    checkpoint: str,
-    /,
-    *,
-    config: Config = None,
-    options: Annotated[configs.ImportConfig | None, FLAGS] = None,
-) -> None:
-    """Turn a checkpoint of the CGNC authors into a generator."""
-    _show(pipeline.import_checkpoint(checkpoint, **_given(options, config)))
-
-
-@app.command(sort_key=14)
 def reproduce(
     table: str,
     /,
@@ -200,7 +138,7 @@ def _given(options: configs.Options | None, config: str | None) -> dict[str, Any
 
 
 def _configured[C: configs.Options](kind: type[C], options: C | None, config: str | None) -> C:
-    from pipeline.settings import configure
+    from pipeline.io.options import configure
 
     return configure(kind, _given(options, config))
 
@@ -250,6 +188,29 @@ def _terminate(*_: object) -> None:
     (interrupt if callable(interrupt) else signal.default_int_handler)(signal.SIGINT, None)
 
 
+app.command(demo)
+_add_command("run", "Train, fine-tune, generate and report.", Data, configs.RunConfig, _show_run)
+_add_command("train", "Train one generator for many targets.", Data, configs.TrainConfig, _show)
+_add_command("finetune", "Fine-tune one generator per class, with masks (MFT).", Data, configs.FinetuneConfig, _show)
+_add_command("generate", "Make adversarial samples, and score them on victims.", Data, configs.GenerateConfig, _show)
+_add_command("evaluate", "Add victims and defences to a dataset.", Dataset, configs.EvaluateConfig, _show)
+_add_command("report", "Write one HTML page that works offline.", Dataset, configs.ReportConfig, print)
+_add_command("export", "Write training data, as shards or an image folder.", Dataset, configs.ExportConfig, _show)
+_add_command("pack", "Turn any input into WebDataset shards.", Data, configs.PackConfig, _show)
+_add_command(
+    "import",
+    "Turn a checkpoint of the CGNC authors into a generator.",
+    Checkpoint,
+    configs.ImportConfig,
+    _show,
+    "import_checkpoint",
+)
+for _function in (stats, sql, verify, status, reproduce):
+    app.command(_function)
+for _place, _name in enumerate(_ORDER_IN_HELP.split()):
+    app[_name].sort_key = _place
+
+
 def main() -> None:
     # A thread of Ray's that outlives an interrupted job must not start a new, default Ray.
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
@@ -258,7 +219,7 @@ def main() -> None:
         app(sys.argv[1:], exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
-        from pipeline.settings import explain
+        from pipeline.io.options import explain
 
         cause = error.__cause__
         _fail(explain(cause, "option") if isinstance(cause, ValidationError) else str(error), 2)
@@ -276,7 +237,9 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> None:
-    from pipeline.storage import redacted
+    from pipeline.io.storage import redacted
 
+    if "--verbose" in sys.argv:
+        print(redacted(traceback.format_exc()), file=sys.stderr)
     print(f"cgnc: {redacted(message)}", file=sys.stderr)
     sys.exit(code)

@@ -10,29 +10,23 @@ from importlib import import_module
 from typing import Any
 
 # Imported on first use: asking a question must not pay for torch or Ray.
-_HOMES = {
-    "demo": "stages.demo",
-    "run": "stages.run",
-    "train": "stages.train",
-    "finetune": "stages.finetune",
-    "generate": "stages.generate",
-    "evaluate": "stages.evaluate",
-    "import_checkpoint": "stages.import_checkpoint",
-    "pack": "stages.pack",
-    "reproduce": "reproduction.tables",
+_MODULES = {
+    name: f"commands.{name}"
+    for name in ("demo", "run", "train", "finetune", "generate", "evaluate", "import_checkpoint", "pack", "reproduce")
+} | {
     "stats": "analysis.stats",
     "sql": "analysis.sql",
     "report": "analysis.report",
     "export": "dataset.export",
     "verify": "dataset.verify",
     "AdversarialDataset": "dataset.torch_dataset",
-    "status": "progress",
-    "load_generator": "generators",
+    "status": "io.status",
+    "load_generator": "models.generators",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)
+    return getattr(import_module(f"pipeline.{_MODULES[name]}"), name)

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _listed(value: Any) -> Any:
@@ -26,13 +26,6 @@ def _split_targets(value: Any) -> Any:
     return _split([item if isinstance(item, str) else f"#{item}" for item in items])
 
 
-def refuse_booleans(value: Any) -> Any:
-    """Python takes true for the number 1, so `eps = true` would pass."""
-    if any(isinstance(item, bool) for item in (value if isinstance(value, list | tuple) else [value])):
-        raise ValueError("it is not a switch")
-    return value
-
-
 Paths = Annotated[list[str], BeforeValidator(_listed)]
 Names = Annotated[list[str], BeforeValidator(_split), Field(min_length=1)]
 Targets = Annotated[list[str], BeforeValidator(_split_targets), Field(min_length=1)]
@@ -47,10 +40,8 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _only_switches_are_booleans(cls, value: Any, info: ValidationInfo) -> Any:
-        return value if cls.model_fields[str(info.field_name)].annotation is bool else refuse_booleans(value)
+    verbose: bool = Field(False, exclude=True)
+    """Print the workers' logs, and the traceback of any error."""
 
 
 class OutputOptions(Options):
@@ -276,20 +267,6 @@ class ReproduceConfig(ClusterOptions, LabelOptions, FormatOptions, OutputOptions
         if self.minutes and self.budget < 1:
             raise ValueError("give budget or minutes, not both")
         return self
-
-
-class ModelFile(Options):
-    """A classifier described in TOML. Paths in it are relative to the file."""
-
-    model: str
-    name: str | None = None
-    weights: str | None = None
-    classes: tuple[str, ...] | str | None = None
-    size: Size | tuple[Size, Size] | None = None
-    mean: tuple[float] | tuple[float, float, float] | None = None
-    std: tuple[float] | tuple[float, float, float] | None = None
-    interpolation: Literal["bilinear", "bicubic"] | None = None
-    class_map: dict[str, str | int] | None = None
 
 
 COMMANDS: dict[str, type[Options]] = {

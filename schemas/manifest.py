@@ -83,10 +83,13 @@ class Plan(Record):
     class_names: list[str]
     generators: list[GeneratorRecord]
 
-    def prompts(self) -> dict[int, str]:
+    def targets(self) -> tuple[int, ...]:
+        return tuple(sorted({target for generator in self.generators for target in generator.targets}))
+
+    def prompts(self) -> tuple[tuple[int, str], ...]:
         """The user's own, by class. Where generators differ, a multi-target one's holds."""
         ordered = sorted(self.generators, key=lambda generator: generator.kind == "base")
-        return {index: prompt for generator in ordered for index, prompt in generator.prompts.items()}
+        return tuple({index: text for generator in ordered for index, text in generator.prompts.items()}.items())
 
 
 class Manifest(Plan):
@@ -111,7 +114,6 @@ class Heartbeat(Record):
     state: Literal["running", "finished", "failed", "interrupted"]
     done: float
     total: float | None
-    unit: str
     detail: str
     host: str
     pid: int

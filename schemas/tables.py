@@ -48,6 +48,9 @@ SCHEMAS = {
 }
 
 
+COPIED_TO_TRANSFERS = [name for name in SCHEMAS["samples"].names if name in SCHEMAS["transfers"].names]
+
+
 def schema(table: str, class_names: list[str]) -> pa.Schema:
     """A table's schema, with the metadata from which `datasets` takes images and class names."""
     plain = SCHEMAS[table]

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import settings
 
 import pipeline
-from pipeline.cluster import Connection
+from pipeline.runtime.connection import Connection
 from tests import s3
+from tests.in_process import without_ray
 from tests.support import RESNET, write_shards
 from tests.untrained import random_generator
 
@@ -68,3 +69,9 @@ def dataset(embedded, inputs, options, tmp_path_factory):
     out = tmp_path_factory.mktemp("dataset") / "eps=3" / "it's [1] é"
     pipeline.generate(inputs / "shards", out, **options)
     return out
+
+
+@pytest.fixture
+def in_process():
+    with without_ray():
+        yield

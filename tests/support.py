@@ -10,22 +10,18 @@ import sys
 import tarfile
 import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from importlib.resources import files
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import safetensors.torch
 import torch
 from PIL import Image
 
-from cgnc.errors import InputError
-from pipeline import storage
-from pipeline.progress import Tally
+from cgnc.tensor_files import packed, unpack
+from pipeline.io import storage
 from schemas.tables import SCHEMAS
 
 ROOT = Path(__file__).parents[1]
@@ -164,34 +160,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@contextmanager
-def without_ray():
-    """`generate` and `evaluate` do their units in this process, for tests of many commands in a row."""
-
-    def fan_out(items, split, start, wanted, most):
-        failures = []
-        with ThreadPoolExecutor(1) as pool:
-            worker = start(pool)
-            for item in items:
-                try:
-                    units = list(split(item)) if split else [item]
-                except InputError as error:
-                    failures.append(str(error))
-                    continue
-                for unit in units:
-                    worker(unit)
-        return failures
-
-    @contextmanager
-    def tracked(*_):
-        tally = Tally()
-        yield SimpleNamespace(
-            **{name: SimpleNamespace(remote=getattr(tally, name)) for name in vars(Tally) if name[0] != "_"}
-        )
-
-    with ExitStack() as stack:
-        stack.enter_context(patch("pipeline.cluster.Connection.start"))
-        stack.enter_context(patch("ray.get", lambda value: value))
-        for command in ("generate", "evaluate"):
-            stack.enter_context(patch.multiple(f"pipeline.stages.{command}", fan_out=fan_out, tracked=tracked))
-        yield
+def add_to_curve(checkpoint, point):
+    """Put a point at the start of a checkpoint's training curve, and return the checkpoint's step."""
+    tensors, state = unpack(storage.read(checkpoint), checkpoint)
+    state["history"].insert(0, point)
+    storage.publish(checkpoint, safetensors.torch.save(*packed(tensors, state)))
+    return state["step"]

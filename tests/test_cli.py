@@ -5,8 +5,9 @@ import pytest
 
 from cgnc.errors import InputError
 from jobs.cli import main
-from pipeline import storage
-from pipeline.settings import configure
+from pipeline.io import storage
+from pipeline.io.claims import claim
+from pipeline.io.options import configure
 from schemas.configs import TrainConfig
 from tests.support import RESNET, ROOT, cgnc, free_port, write
 
@@ -16,7 +17,7 @@ def cli(capsys, monkeypatch):
     def run(*arguments):
         monkeypatch.setattr("signal.signal", lambda *_: None)
         monkeypatch.setattr(sys, "argv", ["cgnc", *map(str, arguments)])
-        monkeypatch.setattr("pipeline.cluster.Connection.start", lambda *_: pytest.fail("Ray was started"))
+        monkeypatch.setattr("pipeline.runtime.connection.Connection.start", lambda *_: pytest.fail("Ray was started"))
         try:
             main()
         except SystemExit as exit:
@@ -113,7 +114,7 @@ def test_a_switch_is_no_number(cli, inputs, tmp_path, line):
 def test_the_first_writer_of_a_file_wins(place):
     url = f"{place}/a/b.json"
     assert sum(storage.in_parallel(lambda n: storage.publish(url, b"%d" % n, replace=False), range(8))) == 1
-    assert storage.claim(url, 99) == storage.read_json(url) != 99
+    assert claim(url, 99) == storage.read_json(url) != 99
     assert storage.names(f"{place}/a") == ["b.json"]
 
 

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 import cgnc
 from cgnc.baselines.per_image import METHODS, PerImageAttack
 from cgnc.baselines.ttp import DistributionLoss
-from cgnc.classifier import Classifier
-from cgnc.generator import Generator
-from cgnc.losses import LOSSES
-from cgnc.models import ModelSpec
-from cgnc.recipe import PRESETS, Budget
-from cgnc.training import Training
+from cgnc.classes import imagenet
+from cgnc.classifiers.classifier import Classifier
+from cgnc.classifiers.loading import ModelSpec
+from cgnc.generators.generator import Generator
+from cgnc.training.loop import Training
+from cgnc.training.losses import LOSSES
+from cgnc.training.recipe import PRESETS, Budget
 from tests.untrained import TARGETS, fresh, random_generator
 
 
@@ -169,7 +170,7 @@ class Learning(unittest.TestCase):
         surrogates = [classifier(factory).tuned(low_precision=True) for factory in ("resnet", "transformer")]
         for name, target in itertools.product(["fast", "paper"], [426, 952]):
             with self.subTest(name, target=target):
-                child = fresh(name, 224).to("cuda").child(target)
+                child = fresh(name, 224).to("cuda").child(imagenet().target(target))
                 untouched = child.hash
                 before, after = losses_before_and_after(child, surrogates, replace(PRESETS[name].finetune, batch=8), 60)
                 self.assertLess(after, before)
@@ -177,7 +178,7 @@ class Learning(unittest.TestCase):
                 on_gpu = child.perturb(images := photos(4, 32), target)
                 self.assertGreaterEqual(within_a_level(child.to("cpu").perturb(images, target), on_gpu), 0.99)
 
-    @patch("cgnc.training.REPORT_SECONDS", 0)
+    @patch("cgnc.training.loop.REPORT_SECONDS", 0)
     def test_a_checkpoint_restores_the_weights_and_the_optimiser(self):
         surrogate = classifier("resnet", 32).tuned(low_precision=True)
         for name in ("fast", "paper"):

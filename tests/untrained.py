@@ -3,8 +3,8 @@
 import torch
 
 from cgnc.classes import imagenet
-from cgnc.generator import Description, Generator
-from cgnc.recipe import PRESETS
+from cgnc.generators.generator import Description, Generator
+from cgnc.training.recipe import PRESETS
 
 TARGETS = (150, 426, 843)
 
@@ -25,7 +25,7 @@ def random_generator(size=64, targets=TARGETS, architecture="fast", seed=0, **fi
             if isinstance(module, torch.nn.Conv2d | torch.nn.ConvTranspose2d):
                 module.weight.data *= 2.2
         generator.network.conditions *= 20
-    generator.network.settle()
+    generator.network.store_derived()
     return generator
 
 

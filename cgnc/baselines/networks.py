@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cgnc.networks.base import EACH, Index
-from cgnc.networks.paper import WIDTH, FEncoder, PaperNetwork, Residual
+from cgnc.generators.network import ONE_PER_IMAGE, ImageIndex
+from cgnc.generators.paper import WIDTH, FEncoder, PaperNetwork, Residual
 
 
 class CGSP(PaperNetwork):
@@ -23,10 +23,10 @@ class _BlindEncoder(PaperNetwork):
         del self.purifier
         self.encoder = FEncoder(code_width=0)
 
-    def forward(self, images: Tensor, slots: Tensor, of: Index = EACH) -> Tensor:
+    def forward(self, images: Tensor, slots: Tensor, image_index: ImageIndex = ONE_PER_IMAGE) -> Tensor:
         dtype = self.encoder.stem.weight.dtype
         images = images.to(dtype, memory_format=torch.channels_last)
-        features = self.encoder(images, images.new_zeros(len(images), 0), EACH)[of]
+        features = self.encoder(images, images.new_zeros(len(images), 0), ONE_PER_IMAGE)[image_index]
         condition = self.condition(slots)
         return self.bound(self.decoder(self.merge(features, condition).to(features.dtype), condition), images)
 

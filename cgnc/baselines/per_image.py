@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from cgnc.classifier import Classifier
-from cgnc.defences import resize_and_pad
+from cgnc.classifiers.classifier import Classifier
+from cgnc.classifiers.defences import resize_and_pad
 from cgnc.devices import upload
-from cgnc.generator import bounded, require_pixels
-from cgnc.losses import LOSSES
+from cgnc.generators.generator import bounded, require_pixels
+from cgnc.training.losses import LOSSES
 
 _DIVERSE_CHANCE = 0.7
 _SMALLEST = 0.9

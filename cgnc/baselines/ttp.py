@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cgnc.classifier import Classifier
+from cgnc.classifiers.classifier import Classifier
 from cgnc.devices import upload
-from cgnc.views import centre
+from cgnc.training.views import centre
 
 
 def symmetric_kl(first: Tensor, second: Tensor) -> Tensor:

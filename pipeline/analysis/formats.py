@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import Any
 
 import pyarrow as pa
-from rich.cells import cell_len
+from tabulate import tabulate
 
-from pipeline import escaping
+from pipeline.io import escaping
 
 RATES = frozenset(
     ["success", "low", "high", "top5", "fooling", "clean_accuracy", "first_success", "second_success", "difference"]
@@ -38,21 +38,10 @@ def render(table: pa.Table, format: str, percent: Collection[str] = ()) -> str:
     scaled = [name in percent for name in table.column_names]
     header = [escape(f"{name} %" if share else name) for name, share in zip(table.column_names, scaled)]
     body = [[escape(cell(value, share)) for value, share in zip(row, scaled)] for row in rows]
-    right = [pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in table.schema.types]
-    widths = [max(3, *map(cell_len, column)) for column in zip(header, *body)]
-
-    def line(cells: list[str], between: str) -> str:
-        gaps = (" " * (width - cell_len(text)) for text, width in zip(cells, widths))
-        return between.join(gap + text if flush else text + gap for text, gap, flush in zip(cells, gaps, right))
-
-    if format == "table":
-        return "\n".join(line(cells, "  ").rstrip() for cells in [header, ["-" * width for width in widths], *body])
-    if format == "markdown":
-        rule = ["-" * (width - 1) + (":" if flush else "-") for width, flush in zip(widths, right)]
-        return "\n".join(f"| {line(cells, ' | ')} |" for cells in [header, rule, *body])
-    head, *lines = (line(cells, " & ") + r" \\" for cells in [header, *body])
-    begin = r"\begin{tabular}{" + "".join("r" if flush else "l" for flush in right) + "}"
-    return "\n".join([begin, r"\hline", head, r"\hline", *lines, r"\hline", r"\end{tabular}"])
+    is_number = [pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in table.schema.types]
+    aligned = ["right" if number else "left" for number in is_number] if body else None
+    style = {"table": "simple", "markdown": "pipe", "latex": "latex_raw"}[format]
+    return tabulate(body, header, style, disable_numparse=True, colalign=aligned)
 
 
 def cell(value: Any, percent: bool = False) -> str:

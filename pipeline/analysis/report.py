@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 
 from cgnc.errors import InputError
-from pipeline import storage
 from pipeline.analysis import gallery
 from pipeline.analysis.charts import training_curves
 from pipeline.analysis.formats import cell, undefended
@@ -17,7 +16,8 @@ from pipeline.analysis.headline import KINDS, headline
 from pipeline.analysis.sql import query_table
 from pipeline.analysis.stats import stats_table
 from pipeline.dataset.layout import Dataset
-from pipeline.settings import configure
+from pipeline.io import folders, storage
+from pipeline.io.options import configure
 from schemas.configs import ReportConfig, StatsConfig
 
 _MOST_TARGETS = 40
@@ -32,7 +32,7 @@ def report(dataset: storage.Location, out: storage.Location | None = None, **opt
     """Write the page, by default as report.html in the dataset's folder, and return where it is."""
     opened = Dataset.open(dataset)
     out = configure(ReportConfig, options | {"out": out}).out
-    url = storage.absolute(out) if out else storage.join(opened.url, "report.html")
+    url = storage.absolute(out) if out else storage.join(opened.url, folders.REPORT)
     if not url.lower().endswith((".html", ".htm")):
         raise InputError(f"--out names the page, and must end in .html, not {storage.redacted(url)}.")
     plan = opened.plan

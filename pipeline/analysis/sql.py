@@ -8,8 +8,8 @@ import duckdb
 import pyarrow as pa
 
 from cgnc.errors import InputError
-from pipeline import escaping, storage
 from pipeline.dataset.layout import EMPTY, Dataset
+from pipeline.io import escaping, storage
 from schemas.tables import SCHEMAS
 
 _MEMORY_LIMIT = "1GB"

@@ -16,11 +16,11 @@ import pyarrow as pa
 from scipy.special import stdtrit
 
 from cgnc.errors import InputError
-from pipeline import storage
 from pipeline.analysis.sql import connect, generator_table, scan
 from pipeline.dataset.layout import Dataset, unit_of, victim_id
-from pipeline.progress import say
-from pipeline.settings import configure
+from pipeline.io import storage
+from pipeline.io.console import say
+from pipeline.io.options import configure
 from schemas.configs import StatsConfig
 
 KEYS = ("dataset", "victim", "target", "generator", "kind", "surrogate", "defence", "eps", "label")

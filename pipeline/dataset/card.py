@@ -1,6 +1,6 @@
 """The Hugging Face dataset card, through which `datasets.load_dataset` opens the folder."""
 
-from pipeline.escaping import markdown
+from pipeline.io.escaping import markdown
 from schemas.manifest import Manifest
 from schemas.tables import SCHEMAS
 

@@ -10,12 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cgnc.errors import InputError
-from pipeline import storage
-from pipeline.dataset.layout import Dataset, short_hash, unit_of
+from pipeline.dataset.layout import Dataset, unit_of
 from pipeline.dataset.row_groups import RowGroup, read_column, row_groups
-from pipeline.progress import counted, say
-from pipeline.settings import check_folder, claim_folder, configure, output_url
-from pipeline.shard_writer import write_index, write_shards
+from pipeline.io import storage
+from pipeline.io.claims import check_folder, claim_folder
+from pipeline.io.console import say, with_progress_bar
+from pipeline.io.hashing import short_hash
+from pipeline.io.options import configure, output_url
+from pipeline.io.shard_writer import write_index, write_shards
 from pipeline.sources.images import as_png
 from pipeline.sources.labels import class_folder
 from pipeline.sources.spool import Spool
@@ -52,7 +54,7 @@ def export(dataset: storage.Location, out: storage.Location | None = None, **opt
         items = _items(groups, config, fooled, held_out, split)
         if (first := next(items, None)) is None:
             raise InputError(f"Nothing to export as {split}. Lower --min-fooled, or change --validation.")
-        claim_folder(url, settings, empty=True)
+        claim_folder(url, settings, must_be_empty=True)
         items = itertools.chain([first], items)
         if config.format == "wds":
             splits.append(write_shards(map(_member, items), url, split, config.shard_size))
@@ -111,7 +113,7 @@ def _items(
         count = fooled[group.unit][position] if group.unit in fooled else 0
         return [row["sample_id"]] if count >= config.min_fooled else []
 
-    for start in counted(range(0, len(groups), GROUPS_AT_ONCE), f"export {split}"):
+    for start in with_progress_bar(range(0, len(groups), GROUPS_AT_ONCE), f"export {split}"):
         spool, order = Spool(), []
         for group in groups[start : start + GROUPS_AT_ONCE]:
             for position, row in enumerate(group.read(), group.first):

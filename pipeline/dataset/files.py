@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline import storage
+from pipeline.io import storage
 
 DIGEST = "cgnc.digest"
 _IMAGE_ROWS_PER_GROUP = 100

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from pipeline.dataset.layout import short_hash
+from pipeline.io.hashing import short_hash
 from pipeline.sources.images import Pixels
 
 _ID_DIGITS = 32

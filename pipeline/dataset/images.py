@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from cgnc.defences import defend
+from cgnc.classifiers.defences import defend
 from pipeline.dataset import files
 from pipeline.sources.images import decode_stored
 

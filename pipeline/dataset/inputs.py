@@ -17,10 +17,10 @@ from urllib.parse import quote, unquote_to_bytes
 import numpy as np
 
 from cgnc.errors import InputError
-from pipeline import storage
 from pipeline.dataset.identity import source_id
 from pipeline.dataset.layout import Dataset, units_of
 from pipeline.dataset.row_groups import images_where, read_column
+from pipeline.io import storage
 from pipeline.sources.discover import FILES_PER_PART, File, Kind, Shard
 from pipeline.sources.images import UnreadableImage, decode
 from pipeline.sources.labels import Labelling

@@ -1,6 +1,5 @@
 """Where a dataset's files are, and the records that jobs agree on by being the first to write them."""
 
-import hashlib
 import re
 from contextlib import suppress
 from functools import cached_property
@@ -10,20 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cgnc.errors import InputError
-from pipeline import storage
 from pipeline.dataset.card import card
-from pipeline.progress import last_heartbeat, say
-from pipeline.settings import require_same
+from pipeline.io import folders, storage
+from pipeline.io.claims import claim, require_same
+from pipeline.io.console import first_few, say
+from pipeline.io.hashing import short_hash
+from pipeline.io.status import last_heartbeat
 from schemas import tables
 from schemas.manifest import FORMAT, InputRecord, Manifest, Plan, ShardRecord, VictimRecord
 
-_SECONDS = ".cgnc/seconds"
 EMPTY = "empty"
 """A file with no rows in each table, so that its glob reads from the first moment."""
-
-
-def short_hash(*parts: object, digits: int = 16) -> str:
-    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:digits]
 
 
 def shard_id(name: str, part: int) -> str:
@@ -61,7 +57,7 @@ class Dataset:
     @classmethod
     def open(cls, location: storage.Location) -> Dataset:
         """A dataset that exists. The folder of a whole run stands for the dataset in it."""
-        for dataset in (cls(location), cls(storage.join(storage.absolute(location), "dataset"))):
+        for dataset in (cls(location), cls(storage.join(storage.absolute(location), folders.DATASET))):
             if stored := dataset.stored_plan():
                 dataset.plan = stored
                 return dataset
@@ -72,7 +68,7 @@ class Dataset:
         return Dataset.open(self.url).plan
 
     def stored_plan(self) -> Plan | None:
-        stored = storage.read_json(self._record("plan")) or self._manifest()
+        stored = storage.read_json(self._record("plan")) or self.manifest()
         if stored and stored.get("format", 0) > FORMAT:
             raise InputError(f"{self} has format {stored['format']}, and needs a newer cgnc.")
         return Plan(**stored) if stored and "generators" in stored else None
@@ -119,12 +115,12 @@ class Dataset:
 
     def inputs(self) -> tuple[int, list[InputRecord]]:
         """The shards that jobs set out to read, and how many versions of that list have been stored."""
-        versions = [name for name in storage.names(storage.join(self.url, ".cgnc/inputs")) if name.endswith(".json")]
+        versions = [name for name in storage.names(folders.hidden(self.url, "inputs")) if name.endswith(".json")]
         if versions:
             stored = storage.read_json(self._record("inputs", f"{len(versions) - 1:06d}"))
             return len(versions), [InputRecord(**one) for one in stored]
         # Format 1 has no such list, and a copy may have lost it.
-        manifest, beat = self._manifest(), last_heartbeat(self.url)
+        manifest, beat = self.manifest(), last_heartbeat(self.url)
         unread = manifest.get("unread", [])
         if (
             manifest
@@ -141,7 +137,7 @@ class Dataset:
         wanted = [record.model_dump() for record in sorted(records, key=lambda one: (one.name, one.part))]
         if version and storage.read_json(self._record("inputs", f"{version - 1:06d}")) == wanted:
             return True
-        return storage.claim(self._record("inputs", f"{version:06d}"), wanted) == wanted
+        return claim(self._record("inputs", f"{version:06d}"), wanted) == wanted
 
     def drop(self, victim: str) -> None:
         """Its rows go first, so that a dropping that is cut short leaves no rows of an unknown victim."""
@@ -154,7 +150,7 @@ class Dataset:
 
     def warn_if_incomplete(self) -> str | None:
         """Say so, and return what it lacks, if the last job did not leave the dataset whole."""
-        if (manifest := self._manifest()).get("complete"):
+        if (manifest := self.manifest()).get("complete"):
             return None
         gaps = " ".join(manifest.get("gaps") or ["A job is running in it, or did not finish."])
         say(f"{self} is incomplete. {gaps}")
@@ -164,7 +160,7 @@ class Dataset:
         """Claim the folder for this plan and these victims. If another job claimed it first, it must agree."""
         self._restore_records()
         if plan:
-            storage.claim(self._record("plan"), plan.model_dump(mode="json"))
+            claim(self._record("plan"), plan.model_dump(mode="json"))
         self.check(plan, [])
         if not (listed := self.inputs())[0] and listed[1]:
             self.claim_inputs(*listed)
@@ -177,28 +173,20 @@ class Dataset:
 
     def record_seconds(self, unit: str, seconds: float) -> None:
         """Beside the unit's files, whose bytes must not depend on the run that made them."""
-        storage.publish(storage.join(self.url, _SECONDS, f"{unit}.json"), storage.to_json(seconds))
+        storage.publish(self._record("seconds", unit), storage.to_json(seconds))
 
     def sampling_seconds(self) -> float:
         """How long its workers took to make the samples, without their start-up."""
-        return sum(
-            storage.read_json(storage.join(self.url, _SECONDS, f"{unit}.json")) for unit in self.names("samples")
-        )
+        return sum(storage.read_json(self._record("seconds", unit)) for unit in self.names("samples"))
 
     def claim_shard(self, shard: ShardRecord) -> ShardRecord:
-        stored = ShardRecord(
-            **storage.claim(self._record("shards", shard_id(shard.name, shard.part)), shard.model_dump())
-        )
+        stored = ShardRecord(**claim(self._record("shards", shard_id(shard.name, shard.part)), shard.model_dump()))
         self.require_same_shard(stored, shard.digest)
         return stored
 
     def require_same_shard(self, stored: ShardRecord, digest: str) -> None:
-        if stored.digest != digest:
-            raise InputError(
-                f"{self} was started with other contents of {stored.name}: its images or their labels have changed "
-                f"(the digest was {stored.digest}, and is {digest}). "
-                "Use another --out, or put new images in a new shard or subfolder."
-            )
+        way_out = "Its images or their labels have changed. Use another --out, or put new images in a new shard."
+        require_same(self.url, {"digest": stored.digest}, {"digest": digest}, f"contents of {stored.name}", way_out)
 
     def rows(self, table: str) -> dict[str, int]:
         """By file, from the footers."""
@@ -240,21 +228,20 @@ class Dataset:
         victims = sorted({pair[0] for pair in scored if any(transfer_name(unit, *pair) not in stored for unit in made)})
         gaps = [f"{name} has not scored all samples: run evaluate with it, or with --drop {name}." for name in victims]
         if lacking:
-            listed = ", ".join(lacking[:5]) + (f" and {len(lacking) - 5:,} more" if lacking[5:] else "")
-            gaps.insert(0, f"It lacks samples of {listed}: run generate on that input again.")
+            gaps.insert(0, f"It lacks samples of {first_few(lacking, 5)}: run generate on that input again.")
         return gaps
 
     def _record(self, *names: str) -> str:
-        return storage.join(self.url, ".cgnc", *names) + ".json"
+        return folders.hidden(self.url, *names) + ".json"
 
-    def _manifest(self) -> dict:
+    def manifest(self) -> dict:
         return storage.read_json(storage.join(self.url, "manifest.json")) or {}
 
     def _records(self, kind: str) -> list:
         # Copies often leave hidden folders behind. The manifest repeats what .cgnc holds.
         if not storage.exists(self._record("plan")):
-            return self._manifest().get(kind, [])
-        folder = storage.join(self.url, ".cgnc", kind)
+            return self.manifest().get(kind, [])
+        folder = folders.hidden(self.url, kind)
         urls = [storage.join(folder, name) for name in storage.names(folder) if name.endswith(".json")]
         return (
             list(map(storage.read_json, urls))
@@ -267,14 +254,14 @@ class Dataset:
             return
         storage.in_parallel(self.claim_shard, self.shards())
         self._claim_victims(self.victims(), self.scored())
-        storage.claim(self._record("plan"), plan.model_dump(mode="json"))
+        claim(self._record("plan"), plan.model_dump(mode="json"))
 
     def _claim_victims(self, victims: list[VictimRecord], scored: list[tuple[str, str]]) -> None:
         for victim in victims:
-            storage.claim(self._record("victims", victim_id(victim.name)), victim.model_dump())
+            claim(self._record("victims", victim_id(victim.name)), victim.model_dump())
         self.check(None, victims)
         for name, defence in scored:
-            storage.claim(self._record("scored", f"{victim_id(name)}-{defence}"), [name, defence])
+            claim(self._record("scored", f"{victim_id(name)}-{defence}"), [name, defence])
 
 
 @storage.retrying

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
-from pipeline import storage
 from pipeline.dataset.layout import Dataset, footer
+from pipeline.io import storage
 from pipeline.sources.images import Pixels, decode_stored
 
 

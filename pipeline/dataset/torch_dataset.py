@@ -11,9 +11,9 @@ from torch import Tensor, distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from cgnc.errors import InputError
-from pipeline import storage
 from pipeline.dataset.layout import Dataset
 from pipeline.dataset.row_groups import RowGroup, row_groups
+from pipeline.io import storage
 from pipeline.sources.images import decode_stored
 
 

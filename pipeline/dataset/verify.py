@@ -12,18 +12,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline import storage
 from pipeline.dataset import files
 from pipeline.dataset.doubles import doubled_sources
 from pipeline.dataset.identity import distortion, sample_id
 from pipeline.dataset.layout import EMPTY, Dataset, transfer_name, unit_name
-from pipeline.progress import counted
+from pipeline.io import storage
+from pipeline.io.console import with_progress_bar
 from pipeline.sources.images import decode_stored
 from schemas.manifest import ShardRecord
-from schemas.tables import SCHEMAS
+from schemas.tables import COPIED_TO_TRANSFERS, SCHEMAS
 
 _FAULTS_PER_UNIT = 10
-_COPIED = ("sample_id", "source_id", "label", "target", "generator", "eps")
 
 
 def verify(dataset: storage.Location) -> list[str]:
@@ -50,10 +49,10 @@ def verify(dataset: storage.Location) -> list[str]:
     totals: Counter[str] = Counter()
     with ThreadPoolExecutor(min(cpu_count() or 1, 8)) as pool:
         checks = pool.map(lambda unit: _UnitCheck(opened, unit[0], unit[1], present).run(pairs), units)
-        for found, rows in counted(checks, "verify", len(units)):
+        for found, rows in with_progress_bar(checks, "verify", len(units)):
             faults += found
             totals += rows
-    manifest = storage.read_json(storage.join(opened.url, "manifest.json")) or {}
+    manifest = opened.manifest()
     if not manifest.get("complete"):
         gaps = " ".join(manifest.get("gaps") or ["Run generate, or evaluate, again."])
         faults.append(f"manifest.json does not say that the dataset is complete. {gaps}")
@@ -83,14 +82,18 @@ class _UnitCheck:
             )
         samples = []
         for row in self._read("samples", self.unit):
-            samples.append([row[name] for name in _COPIED])
+            samples.append([row[name] for name in COPIED_TO_TRANSFERS])
             if sources and (fault := self._sample_fault(row, sources.get(row["source_id"]))):
                 self.faults.append(f"samples/{self.unit}.parquet: sample {row['sample_id']} {fault}.")
         if len({row[0] for row in samples}) < len(samples):
             self.faults.append(f"samples/{self.unit}.parquet has a sample twice.")
         for name in (transfer_name(self.unit, *pair) for pair in pairs):
             transfers = list(self._read("transfers", name))
-            if samples and transfers and [[row[column] for column in _COPIED] for row in transfers] != samples:
+            if (
+                samples
+                and transfers
+                and [[row[column] for column in COPIED_TO_TRANSFERS] for row in transfers] != samples
+            ):
                 self.faults.append(f"transfers/{name}.parquet does not have one matching row for each sample.")
             if any(row["success"] != (row["adv_pred"] == row["target"]) for row in transfers):
                 self.faults.append(f"transfers/{name}.parquet has a success that its prediction contradicts.")

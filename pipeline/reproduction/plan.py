@@ -9,9 +9,9 @@ from typing import Any
 from cgnc import text
 from cgnc.baselines.partition import partition
 from cgnc.baselines.per_image import METHODS
-from cgnc.classes import fold, imagenet
+from cgnc.classes import comparable, imagenet
 from cgnc.errors import InputError, did_you_mean
-from cgnc.recipe import PRESETS
+from cgnc.training.recipe import PRESETS
 
 _DATA = tomllib.loads((files("pipeline.reproduction") / "tables.toml").read_text("utf-8"))
 
@@ -77,10 +77,10 @@ def table_named(name: str, methods: list[str] | None) -> Table:
             f"There is no table {name!r}. There are {', '.join(_DATA['tables'])}.{did_you_mean(name, _DATA['tables'])}"
         )
     fields: dict[str, Any] = _DATA["tables"][name]
-    rows = {fold(row["name"]): Row(**row) for row in fields["rows"]}
-    for method in {*map(fold, methods or ())} - rows.keys():
+    rows = {comparable(row["name"]): Row(**row) for row in fields["rows"]}
+    for method in {*map(comparable, methods or ())} - rows.keys():
         raise InputError(f"{name} has no row {method!r}. It has {', '.join(row.name for row in rows.values())}.")
-    chosen = [row for key, row in rows.items() if not methods or key in map(fold, methods)]
+    chosen = [row for key, row in rows.items() if not methods or key in map(comparable, methods)]
     return replace(Table(**fields), rows=chosen)
 
 

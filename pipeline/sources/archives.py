@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cgnc.errors import InputError
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.discover import ARCHIVES, Shard
 from pipeline.sources.images import MAX_IMAGE_BYTES, is_image, masks_among
 from pipeline.sources.label_search import (
@@ -30,7 +30,7 @@ from pipeline.sources.spool import TOO_LARGE, Entry, Spool
 from pipeline.sources.table_files import MAX_JSON_BYTES, MAX_TABLE_BYTES, TABLE_SUFFIXES, TableFile
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     name: str
     size: int
     read: Callable[[], bytes] | None
@@ -40,7 +40,8 @@ class _Member(NamedTuple):
 def read_archive(shard: Shard, labelling: Labelling | None, spool: Spool) -> None:
     names, images = [], []
     texts: dict[str, list[Entry]] = defaultdict(list)
-    for name, size, read in (_zip_members if shard.url.lower().endswith(".zip") else _tar_members)(shard):
+    members = _READERS.get(posixpath.splitext(shard.url)[1].lower(), _tar_members)
+    for name, size, read in members(shard):
         name = name.removeprefix("./")
         if is_hidden(name):
             continue
@@ -112,17 +113,17 @@ def _labels(
     return [found.labels.get(path, NO_LABEL) for path in images]
 
 
-def _zip_members(shard: Shard) -> Iterator[_Member]:
+def _zip_members(shard: Shard) -> Iterator[Member]:
     with storage.opened(shard.url) as file, zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if member.flag_bits & 1:
                 raise InputError(f"{shard.name} has a password. Unpack it first.")
             if not member.is_dir():
                 name = member.filename.replace("\\", "/")
-                yield _Member(name, member.file_size, partial(archive.read, member))
+                yield Member(name, member.file_size, partial(archive.read, member))
 
 
-def _tar_members(shard: Shard) -> Iterator[_Member]:
+def _tar_members(shard: Shard) -> Iterator[Member]:
     compression = next((kind for suffix, kind in ARCHIVES.items() if shard.url.lower().endswith(suffix)), None)
     with (
         storage.opened(shard.url, compression=compression) as file,
@@ -132,7 +133,11 @@ def _tar_members(shard: Shard) -> Iterator[_Member]:
         for member in tar:
             if not member.isdir():
                 content = tar.extractfile(member) if member.isfile() else None
-                yield _Member(member.name, member.size, content.read if content else None)
+                yield Member(member.name, member.size, content.read if content else None)
+
+
+_READERS: dict[str, Callable[[Shard], Iterator[Member]]] = {".zip": _zip_members}
+"""By suffix. Any other archive is a tar."""
 
 
 class _CheckedHeader(tarfile.TarInfo):

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from cgnc.errors import InputError
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.images import is_image, masks_among
 from pipeline.sources.label_search import (
     NO_LABEL,

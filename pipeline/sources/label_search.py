@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import Any
 
 from cgnc.errors import InputError
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.label_columns import Column, Header, header_kind, read_labels
 from pipeline.sources.label_tables import ImageIndex, NoMatch, mentions_images, read_table
 from pipeline.sources.labels import NO_LABELS, AmbiguousLabels, Labelling

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from cgnc.classes import WORDNET_ID, Classes
 from cgnc.errors import InputError
-from pipeline import escaping, storage
+from pipeline.io import escaping, storage
 from schemas.configs import LabelOptions
 
 _NUMBER = re.compile(r"[+-]?\d{1,18}([.,]\d+)?([eE][+-]?\d{1,2})?")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from braceexpand import braceexpand
 
 from cgnc.errors import InputError
-from pipeline import storage
+from pipeline.io import storage
 
 Data = storage.Location | Iterable[storage.Location]
 

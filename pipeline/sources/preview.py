@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cgnc.errors import InputError
+from pipeline.io.console import first_few
 from pipeline.sources.discover import Shard
 from pipeline.sources.labels import Labelling
 from pipeline.sources.reader import read_shard
@@ -59,8 +60,8 @@ def preview(shards: list[Shard], labelling: Labelling | None) -> Preview:
 
 def describe_labels(labelled: int, images: int, origins: Iterable[str | None], what: str = "sources") -> str:
     places = sorted({origin for origin in origins if origin})
-    listed = ", ".join(places[:3]) + (f" and {len(places) - 3} more" if places[3:] else "")
-    return f"{labelled:,} of {images:,} {what} have a label{f', from {listed}' if places and labelled else ''}."
+    source = f", from {first_few(places, 3)}" if places and labelled else ""
+    return f"{labelled:,} of {images:,} {what} have a label{source}."
 
 
 def describe_preview(seen: Preview) -> str:

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from cgnc.classes import Classes
 from cgnc.errors import InputError
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.archives import read_archive, require_small
 from pipeline.sources.discover import File, Shard, in_split
 from pipeline.sources.images import MAX_IMAGE_BYTES

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from cgnc.errors import InputError
-from pipeline import storage
+from pipeline.io import storage
 from pipeline.sources.discover import Shard
 from pipeline.sources.images import (
     Pixels,
@@ -143,8 +143,8 @@ def check_shards(shards: list[Shard], size: int, seed: int) -> Photos:
 
 
 def photos_of_classes(
-    shards: list[Shard], labelling: Labelling, classes: tuple[int, ...], size: int, most: int
-) -> list[Tensor]:
+    shards: list[Shard], labelling: Labelling, classes: tuple[int, ...], size: int, most: int = 64
+) -> dict[int, Tensor]:
     """Up to `most` photos of each class, for the methods that learn from the target's own images."""
     found: dict[int | None, list[Pixels]] = {index: [] for index in classes}
     for shard in shards:
@@ -161,7 +161,7 @@ def photos_of_classes(
         raise InputError(
             f"This method learns from labelled images of its target, and the data has none of {', '.join(missing)}."
         )
-    return [_stack(found[index]) for index in classes]
+    return {index: _stack(found[index]) for index in classes}
 
 
 def _mixed(shards: list[Shard], seed: int) -> list[Shard]:

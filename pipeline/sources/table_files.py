@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -17,7 +18,6 @@ from cgnc.errors import InputError
 from pipeline.sources.images import is_image
 from pipeline.sources.label_columns import Header, header_kind, plain_header
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".mat", ".npy", ".pkl")
 """Formats that people keep labels in, and that are named as left."""
 MAX_TABLE_BYTES = 1 << 30
@@ -49,14 +49,13 @@ class TableFile:
     open: Callable[[], AbstractContextManager[IO[bytes]]]
 
     def rows(self) -> Iterator[Row]:
-        suffix = self.name.lower().rpartition(".")[2]
-        limit = MAX_JSON_BYTES if suffix == "json" else MAX_TABLE_BYTES
+        suffix = posixpath.splitext(self.name)[1].lower()
+        limit = MAX_JSON_BYTES if suffix == ".json" else MAX_TABLE_BYTES
         if self.size > limit:
             raise InputError(f"{self.name} is larger than the limit of {limit >> 20} MiB for such a label file.")
-        readers = {"parquet": _parquet_rows, "json": _json_rows, "jsonl": _jsonl_rows, "ndjson": _jsonl_rows}
         try:
             with self.open() as file:
-                yield from readers.get(suffix, _text_rows)(file)
+                yield from _READERS.get(suffix, _text_rows)(file)
         except UnicodeDecodeError as error:
             raise InputError(f"{self.name} is not UTF-8 text. Save it as UTF-8.") from error
         except (ValueError, RecursionError, pa.ArrowException) as error:
@@ -159,3 +158,15 @@ def _holds_rows(cells: list[str], delimiter: str, end: str) -> bool:
     """Whether a cell of several lines has swallowed rows, as it does between two stray quotes."""
     later = [line for cell in cells for line in cell.split("\n")[1:]]
     return any(line == end or (delimiter in line and any(map(is_image, line.split(delimiter)))) for line in later)
+
+
+_READERS: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
+    ".csv": _text_rows,
+    ".tsv": _text_rows,
+    ".txt": _text_rows,
+    ".json": _json_rows,
+    ".jsonl": _jsonl_rows,
+    ".ndjson": _jsonl_rows,
+    ".parquet": _parquet_rows,
+}
+TABLE_SUFFIXES = tuple(_READERS)

@@ -8,6 +8,7 @@ import pipeline
 from tests.synthetic import NAMES
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_report_works_offline_at_any_width_and_keeps_names_as_text(dataset, tmp_path):
     copy = shutil.copytree(dataset, tmp_path / "copy")

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import pipeline
 from cgnc.errors import InputError
+from pipeline.io import storage
 from tests.support import encoded, pixels, table
 
 
@@ -45,7 +46,7 @@ def test_a_split_keeps_each_photo_on_one_side(dataset, place):
     assert counts["train"] + counts["validation"] == 30 + 2 * 8
     sides = []
     for split in ("train", "validation"):
-        with pipeline.storage.opened(f"{place}/{split}-00000.tar") as file:
+        with storage.opened(f"{place}/{split}-00000.tar") as file:
             members = webdataset.tariterators.tar_file_iterator(file)
             sides.append({json.loads(one["data"])["source_id"] for one in members if one["fname"].endswith(".json")})
     assert not sides[0] & sides[1] and len(sides[0] | sides[1]) == 8

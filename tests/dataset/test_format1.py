@@ -8,7 +8,8 @@ import torch
 
 import cgnc
 import pipeline
-from tests.support import RESNET, ROOT, contents, pixels, table, without_ray, write_shards
+from tests.in_process import without_ray
+from tests.support import RESNET, ROOT, contents, pixels, table, write_shards
 
 GENERATORS = {
     "fast-dae7e8c85a": "train/generator.safetensors",
@@ -42,7 +43,7 @@ def test_the_generators_keep_their_hashes_and_make_the_stored_samples(run):
         assert (np.abs(made.permute(1, 2, 0).int().numpy() - pixels(row["image"])) <= 1).mean() >= 0.99
 
 
-def test_a_new_shard_extends_the_dataset_and_leaves_its_files(embedded, run):
+def test_a_new_shard_extends_the_dataset_and_leaves_its_files(in_process, run):
     stored = {path: path.read_bytes() for path in run.rglob("*.parquet")}
     shards = write_shards(run.parent / "shards", shards=1, each=1, first=2)
     counts = pipeline.generate(shards, run / "dataset", generator=run, victims=RESNET)

@@ -10,13 +10,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 from cgnc.classes import Classes, imagenet
-from cgnc.classifier import OUTSIDE, Classifier
-from cgnc.defences import defend
+from cgnc.classifiers.classifier import OUTSIDE, Classifier
+from cgnc.classifiers.defences import defend
+from cgnc.classifiers.folding import fold_batch_norm
+from cgnc.classifiers.loading import ModelSpec
+from cgnc.classifiers.winograd import WinogradConv
 from cgnc.errors import InputError
-from cgnc.folding import fold_batch_norm
-from cgnc.models import ModelSpec
-from cgnc.winograd import WinogradConv
-from pipeline.models import check_surrogates, check_victims
+from pipeline.models.checked import Demands, check_surrogates, check_victims
 from tests.support import RESNET, batch, write
 
 FACTORIES = """
@@ -52,7 +52,7 @@ def own_code(tmp_path, monkeypatch):
 
 
 def victim(name, classes, targets=()):
-    return check_victims([name], classes, targets, "fp32")[0].load()
+    return check_victims([name], Demands(classes, targets=targets))[0].load()
 
 
 @pytest.mark.parametrize("name", ["densenet121.tv_in1k", "inception_v3.tv_in1k"])
@@ -83,14 +83,14 @@ def test_a_convolution_with_another_reader_is_not_folded():
 def test_a_factory_is_a_victim_and_a_surrogate():
     scores = victim("mine:module", COLOURS).score(PRIMARIES, torch.tensor([0, 0, 2]))
     assert (scores.prediction.tolist(), scores.target_rank.tolist()) == ([0, 1, 2], [1, 2, 1])
-    assert check_surrogates(["mine.py:module"])[0].classes == COLOURS
+    assert check_surrogates(["mine.py:module"], Demands())[0].classes == COLOURS
 
 
 def test_a_callable_that_returns_labels_is_only_a_victim():
     scores = victim("mine:labels_only", COLOURS).score(PRIMARIES, torch.zeros(3))
     assert (scores.prediction.tolist(), scores.target_probability, scores.target_rank) == ([0, 1, 2], None, None)
     with pytest.raises(InputError, match="victim but not a surrogate"):
-        check_surrogates(["mine:labels_only"])
+        check_surrogates(["mine:labels_only"], Demands())
 
 
 def test_other_label_spaces_need_a_class_map(tmp_path):
@@ -120,7 +120,7 @@ def test_own_weights_load_by_architecture_and_from_a_folder(tmp_path, bucket):
     write(f"{bucket}/w.safetensors", (tmp_path / "hub/model.safetensors").read_bytes())
     write(f"{bucket}/names.txt", "\ufeffred\r\ngreen\r\nblue\r\n")
     write(f"{bucket}/own.toml", 'model = "resnet10t"\nweights = "w.safetensors"\nclasses = "names.txt"\nsize = 32')
-    folder, file = check_surrogates(["local-dir:hub", f"{bucket}/own.toml"])
+    folder, file = check_surrogates(["local-dir:hub", f"{bucket}/own.toml"], Demands())
     assert folder.classes == COLOURS and folder.record.hash == file.record.hash
     assert (folder.record.name, file.record.name, file.record.size) == ("local-dir:hub", "own", 32)
 

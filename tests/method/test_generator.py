@@ -12,8 +12,8 @@ import cgnc
 from cgnc.classes import Classes, imagenet
 from cgnc.devices import batch_size
 from cgnc.errors import InputError
-from cgnc.generator import Generator
-from cgnc.networks.fast import TileBank
+from cgnc.generators.fast import TileBank
+from cgnc.generators.generator import Generator
 from tests.support import batch
 from tests.untrained import TARGETS, random_generator
 
@@ -58,7 +58,7 @@ def test_a_file_describes_itself(tmp_path):
 @pytest.mark.parametrize("architecture", ["fast", "paper"])
 def test_a_child_starts_as_its_parent(architecture):
     parent, images = random_generator(32, architecture=architecture), batch(2, 32)
-    child = Generator.from_bytes(parent.child(426).to_bytes(), "child")
+    child = Generator.from_bytes(parent.child(imagenet().target(426)).to_bytes(), "child")
     assert child.description.parent == parent.hash
     assert (child.perturb(images, 426).int() - parent.perturb(images, 426)).abs().max() <= 1
 
@@ -75,7 +75,9 @@ def test_a_tiles_object_is_placed_whole_wherever_it_formed(row, column):
 
 def test_a_new_class_starts_from_the_class_that_its_text_is_closest_to():
     parent = random_generator(targets=imagenet().select("golden retriever,barometer,fig"))
-    tile = parent.child(imagenet().find("Labrador retriever")).network.bank(torch.tensor([0])).flatten()
+    tile = (
+        parent.child(imagenet().target(imagenet().find("Labrador retriever"))).network.bank(torch.tensor([0])).flatten()
+    )
     likeness = torch.cosine_similarity(parent.network.bank(torch.arange(3)).flatten(1), tile)
     assert likeness[0] > 0.9 > 0.3 > likeness[1:].max()
 

@@ -8,7 +8,7 @@ import cgnc
 import pipeline
 from cgnc import text
 from cgnc.errors import InputError
-from cgnc.networks import paper
+from cgnc.generators import paper
 from tests.support import ROOT, authors_checkpoint, batch, write
 
 GOLDEN = np.load(ROOT / "tests/data/golden.npz")
@@ -71,6 +71,6 @@ def test_attention_in_runs_has_the_gradients_of_attention_at_once(monkeypatch):
     torch.nn.init.normal_(block.leave.weight, std=0.1)
     x = torch.randn(2, paper.WIDTH, 5, 6, requires_grad=True)
     (whole,) = torch.autograd.grad(block(x, text).square().sum(), x)
-    monkeypatch.setattr(paper, "_RUN", 7)
+    monkeypatch.setattr(paper, "_PIXELS_AT_ONCE", 7)
     monkeypatch.setattr(paper, "_MOST_PIXELS_WITH_SCORES_KEPT", 0)
     assert torch.allclose(torch.autograd.grad(block(x, text).square().sum(), x)[0], whole, atol=1e-4)

@@ -12,14 +12,14 @@ from safetensors.torch import save_file
 from torch import nn
 
 from cgnc.classes import Classes, imagenet
-from cgnc.classifier import Classifier
+from cgnc.classifiers.classifier import Classifier
+from cgnc.classifiers.loading import ModelSpec
+from cgnc.classifiers.probe import is_same_function
 from cgnc.errors import InputError
-from cgnc.models import ModelSpec
-from cgnc.probe import is_same_function
-from cgnc.recipe import PRESETS, Budget
-from cgnc.training import Training
-from pipeline.model_checks import Exam, check_accuracy
-from pipeline.models import check_surrogates, check_victims
+from cgnc.training.loop import Training
+from cgnc.training.recipe import PRESETS, Budget
+from pipeline.models.accuracy import Exam, check_accuracy
+from pipeline.models.checked import Demands, check_surrogates, check_victims
 from pipeline.sources.preview import LabelledPhoto
 from tests.support import RESNET, batch, encoded, photo
 from tests.untrained import random_generator
@@ -205,9 +205,9 @@ def test_two_swapped_names_are_not_imagenets_list():
 
 def test_clip_loads_by_architecture_takes_prompts_and_hashes_its_image_tower():
     classes = Classes(("first", "second"))
-    usual = check_surrogates(["clip"], classes)[0]
+    usual = check_surrogates(["clip"], Demands(classes))[0]
     prompts = {0: "a photo of a cat", 1: "a photo of an astronaut"}
-    (prompted,) = check_victims(["clip:ViT-B-16"], classes, (), "fp32", prompts)
+    (prompted,) = check_victims(["clip:ViT-B-16"], Demands(classes, prompts=tuple(prompts.items())))
     assert prompted.record.hash == usual.record.hash
     assert prompted.load().score(batch(2, 224)).prediction.tolist() == [1, 0]
 
@@ -216,16 +216,16 @@ def test_clip_loads_by_architecture_takes_prompts_and_hashes_its_image_tower():
 def exam(plain):
     """Photos, model-labelled by the plain model."""
     labels = plain.score(batch(32, 64)).prediction.tolist()
-    return Exam(tuple(LabelledPhoto(f"{n}.png", encoded(photo(n, (64, 64))), labels[n]) for n in range(32)), 64)
+    return Exam(tuple(LabelledPhoto(f"{n}.png", encoded(photo(n, (64, 64))), labels[n]) for n in range(32)))
 
 
 @pytest.mark.parametrize(
     ("before", "advice"), [(unchanged, r"need mean = \[0.485"), (lambda x: normalised(normalised(x)), "twice")]
 )
 def test_a_wrong_normalisation_shows_on_labelled_photos(load, exam, before, advice):
-    check_accuracy(load(Wrapped()), exam, is_as_published=False)
+    check_accuracy(load(Wrapped()), exam, 64, is_as_published=False)
     with pytest.raises(InputError, match=f"with another normalisation.*{advice}"):
-        check_accuracy(load(Wrapped(before)), exam, is_as_published=False)
+        check_accuracy(load(Wrapped(before)), exam, 64, is_as_published=False)
 
 
 @pytest.mark.parametrize(
@@ -233,6 +233,6 @@ def test_a_wrong_normalisation_shows_on_labelled_photos(load, exam, before, advi
 )
 def test_labels_that_a_victim_never_gets_right_are_refused_if_there_are_enough(plain, exam, wrong, cause):
     photos = tuple(one._replace(label=wrong(one.label)) for one in exam.photos)
-    check_accuracy(plain, Exam(photos[:12], 64), is_as_published=True)
+    check_accuracy(plain, Exam(photos[:12]), 64, is_as_published=True)
     with pytest.raises(InputError, match=f"0 of 32 labelled photos.*{cause}"):
-        check_accuracy(plain, Exam(photos, 64), is_as_published=True)
+        check_accuracy(plain, Exam(photos), 64, is_as_published=True)

@@ -9,19 +9,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from cgnc import training, views
 from cgnc.baselines.networks import DynamicConv
 from cgnc.baselines.partition import partition
 from cgnc.baselines.per_image import METHODS, PerImageAttack
 from cgnc.baselines.ttp import DistributionLoss
-from cgnc.classifier import Classifier
-from cgnc.generator import Generator
-from cgnc.losses import logit
-from cgnc.masks import patch_mask
-from cgnc.models import ModelSpec
-from cgnc.recipe import PRESETS, Budget, Hardness
-from cgnc.softening import SoftReLUs
-from cgnc.training import Diverged, Training
+from cgnc.classes import imagenet
+from cgnc.classifiers.classifier import Classifier
+from cgnc.classifiers.loading import ModelSpec
+from cgnc.generators.generator import Generator
+from cgnc.training import loop, views
+from cgnc.training.loop import Diverged, Training
+from cgnc.training.losses import logit
+from cgnc.training.masks import patch_mask
+from cgnc.training.recipe import PRESETS, Budget, Difficulty
+from cgnc.training.softening import SoftReLUs
 from tests.support import RESNET, batch
 from tests.untrained import fresh, random_generator
 
@@ -52,7 +53,11 @@ def test_mft_shows_the_surrogate_nine_clean_patches_of_49_in_each_view(monkeypat
     )
     grey = torch.full((2, 3, 256, 256), 128, dtype=torch.uint8)
     recipe = replace(PRESETS["paper"].finetune, batch=2)
-    list(Training(random_generator(224).child(150), [surrogate], recipe, Budget(steps=1)).run(iter([(grey, None)])))
+    list(
+        Training(random_generator(224).child(imagenet().target(150)), [surrogate], recipe, Budget(steps=1)).run(
+            iter([(grey, None)])
+        )
+    )
     clean = torch.cat(seen).abs().reshape(6, 3, 7, 32, 7, 32).amax((1, 3, 5)) == 0
     assert clean.sum((1, 2)).tolist() == [9] * 6
     assert len(clean.flatten(1).unique(dim=0)) == 6
@@ -63,7 +68,7 @@ def test_the_papers_views_are_the_crop_a_turn_and_a_jitter():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         centre, turned, jittered = (
-            view.images for view in views.draw(photos, 32, PRESETS["paper"].train, Hardness(), False, 0)
+            view.images for view in views.draw(photos, 32, PRESETS["paper"].train, Difficulty(), False, 0)
         )
     assert torch.equal(centre, photos[..., 2:34, 2:34])
     turns = [
@@ -91,7 +96,7 @@ def test_every_preset_lowers_its_objective_and_saves(name, surrogate):
 
 @pytest.mark.parametrize("name", ["fast", "paper"])
 def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch, tmp_path):
-    monkeypatch.setattr(training, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
     recipe = replace(PRESETS[name].finetune, batch=2)
     unbroken, resumed = (Training(fresh(name), [surrogate], recipe, Budget(steps=3)) for _ in range(2))
     for state in unbroken.run(stream(2)):
@@ -117,14 +122,14 @@ def two_stages(surrogate, most_steps, budget):
 )
 def test_minutes_fit_each_whole_schedule_into_the_time(most_steps, expected, surrogate, monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(training, "time", type("Clock", (), {"monotonic": lambda: next(clock), "perf_counter": float}))
+    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: next(clock), "perf_counter": float}))
     run = two_stages(surrogate, most_steps, Budget(seconds=10))
     assert [1000 * run.optimiser.param_groups[1]["lr"] for _ in run.run(stream(2))] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("step", [1, 2, 3])
 def test_a_run_resumes_before_at_and_after_the_handover(step, surrogate, monkeypatch, tmp_path):
-    monkeypatch.setattr(training, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
     unbroken, resumed = (two_stages(surrogate, 1, Budget(steps=4)) for _ in range(2))
     for state in unbroken.run(stream(2)):
         unbroken.checkpoint(tmp_path / str(state.step))
@@ -136,15 +141,15 @@ def test_a_run_resumes_before_at_and_after_the_handover(step, surrogate, monkeyp
 @given(st.floats(0, 1), st.integers(1, 100_000))
 def test_the_curriculum_ends_as_hard_as_the_views_of_a_class_allow(progress, views_of_the_run):
     recipe = PRESETS["fast"].train
-    now, end = (recipe.hardness_at(share, share * views_of_the_run) for share in (progress, 1))
+    now, end = (recipe.difficulty_at(share, share * views_of_the_run) for share in (progress, 1))
     assert 0 <= now.contrast <= now.distortion <= end.distortion + 1e-9
-    assert (end == Hardness()) == (views_of_the_run >= 1000)
+    assert (end == Difficulty()) == (views_of_the_run >= 1000)
 
 
 def test_a_view_moves_a_tile_as_far_among_many_classes_as_among_few():
     def moved(classes):
         network, recipe = random_generator(16, range(classes)).network, PRESETS["fast"].train
-        group = network.parameter_groups(recipe)[0]
+        group = network.parameter_groups(recipe.learning_rate, 0, recipe.steps_per_two_views(classes))[0]
         weight, every = nn.Parameter(torch.zeros(())), classes // recipe.batch
         optimiser = torch.optim.Adam([weight], group["lr"], recipe.betas)
         for step in range(50 * every):
@@ -159,7 +164,7 @@ def test_training_ends_with_the_tile_placed(surrogate):
     generator = fresh("fast")
     list(Training(generator, [surrogate], replace(PRESETS["fast"].train, batch=2), Budget(steps=2)).run(stream(2)))
     places = generator.network.bank.places.clone()
-    generator.network.settle()
+    generator.network.store_derived()
     assert places.any() and torch.equal(places, generator.network.bank.places)
 
 
@@ -223,7 +228,7 @@ def test_the_ttp_loss_is_zero_only_on_the_targets_own_outputs(surrogate):
 def test_a_photo_that_is_already_taken_for_the_target_is_no_held_out_success(surrogate):
     photos = batch(1, 32)
     generator = random_generator(32, surrogate.score(photos).prediction.tolist(), eps=0)
-    assert training.success(generator, photos, surrogate) == 0
+    assert loop.success(generator, photos, surrogate) == 0
 
 
 def test_a_partition_separates_similar_classes():
@@ -266,7 +271,7 @@ def train_plainly(rank, workers):
     run = Training(fresh("fast"), [surrogate], recipe, Budget(steps=1), rank=rank, workers=workers)
     with (
         patch("torch.randint", lambda high, shape: torch.zeros(shape, dtype=torch.long)),
-        patch.object(training, "autocast", nullcontext),
+        patch.object(loop, "autocast", nullcontext),
     ):
         list(run.run(iter([(batch(3, 32)[run.rows], None)])))
     return run.generator

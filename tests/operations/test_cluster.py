@@ -10,8 +10,13 @@ import pytest
 from tests.operations.nodes import HEAD, RAY, Cluster
 from tests.support import RESNET, ROOT, cgnc, same_rows
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2"),
+]
 ADDRESS = ["--address", f"{HEAD}:6379"]
+MARK = {"views": 0, "loss": None, "held_out": None}
+"""A point put into the checkpoint's curve. A run that started over would not have it."""
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +44,7 @@ def test_run_goes_from_s3_to_s3_and_its_killed_training_resumes(cluster, start):
     checkpoint = "s3://bucket/run/train/.cgnc/checkpoint.safetensors"
     cluster.call(waiting_for(f"storage.exists('{checkpoint}')"))
     driver.kill()
-    saved = cluster.call(f"__import__('cgnc.generator').generator.unpack(storage.read('{checkpoint}'), '')[1]")
-    assert 0 < saved["step"] < 24
+    assert 0 < cluster.call(f"add_to_curve({checkpoint!r}, {MARK!r})") < 24
 
     submit = [
         RAY,
@@ -69,7 +73,7 @@ def test_run_goes_from_s3_to_s3_and_its_killed_training_resumes(cluster, start):
         " pipeline.verify('s3://bucket/run'), len(table('s3://bucket/run/dataset', 'samples')))"
     )
     assert (history[-1]["step"], faults, samples) == (24, [], 4 * 2 * 2)
-    assert history[-1]["seconds"] > saved["seconds"]
+    assert history[0] == MARK
 
 
 def test_a_lost_node_changes_no_row(cluster, job, start):

@@ -13,6 +13,8 @@ import pytest
 import pipeline
 from tests.support import RESNET, cgnc, contents, wait_for, write
 
+pytestmark = pytest.mark.slow
+
 
 def published(out, table):
     return len(list((out / table).glob("*-*.parquet")))
@@ -141,7 +143,9 @@ def test_an_embedded_run_stays_on_loopback_beside_a_users_own_pipeline_py(job, t
         "--limit",
         2,
     ]
-    done = cgnc("run", job[0][1], "--out", "out", *options, prefix=strace, cwd=tmp_path)
+    done = cgnc(
+        "run", job[0][1], "--out", "out", *options, prefix=strace, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}
+    )
     assert f"Report: {tmp_path}/out/report.html" in done.stdout and len(done.stderr.splitlines()) < 10
     calls = re.findall(r'sin6?_port=htons\((\d+)\).*?"([^"]+)"', (tmp_path / "trace").read_text())
     assert {address.removeprefix("::ffff:") for port, address in calls if port != "53"} - {"::1"} == {"127.0.0.1"}

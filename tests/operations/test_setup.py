@@ -56,6 +56,7 @@ def test_make_sets_up_what_is_missing_or_of_another_python(tmp_path, venv, has_u
     assert [step for line in planned.splitlines() for step, sign in steps.items() if sign in line] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not UV, reason="needs uv")
 def test_under_uv_run_workers_keep_this_environment_though_ray_was_imported_first(inputs, tmp_path):
     """Left to itself, Ray uploads the current folder and has uv build each worker an environment from it."""
@@ -70,6 +71,7 @@ def test_under_uv_run_workers_keep_this_environment_though_ray_was_imported_firs
     assert len(table(tmp_path / "out", "samples")) == 10
 
 
+@pytest.mark.slow
 def test_workers_start_from_an_environment_with_a_space_in_its_path(inputs, tmp_path):
     (environment := tmp_path / "my projects").symlink_to(sys.prefix)
     options = ["--generator", inputs / "child.safetensors", "--victims", "none", "--out", tmp_path / "out"]

@@ -1,0 +1,1 @@
+"""The generator and its file, its networks, and the authors' checkpoints."""

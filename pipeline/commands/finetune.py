@@ -1,0 +1,153 @@
+"""`finetune`: one generator per class by masked fine-tuning, with many classes to each Ray Train worker."""
+
+from dataclasses import asdict, replace
+from functools import lru_cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from cgnc import text
+from cgnc.classes import Target
+from cgnc.classifiers.probe import is_close
+from cgnc.errors import InputError
+from cgnc.generators.generator import Description, Generator
+from cgnc.training.recipe import Budget
+from pipeline.io import folders, storage
+from pipeline.io.claims import check_folder, claim, claim_folder
+from pipeline.io.console import say_notes
+from pipeline.io.options import configure, output_url
+from pipeline.models.checked import CheckedModel, Demands, check_surrogates, identities
+from pipeline.models.generators import find_one, read_generator
+from pipeline.models.names import recall_models, remember_models
+from pipeline.runtime import resources
+from pipeline.runtime.connection import Connection
+from pipeline.runtime.trainers import run_tasks
+from pipeline.sources.listing import Data
+from pipeline.sources.stream import check_shards
+from pipeline.training import planning
+from pipeline.training.tasks import Setup, Task, Trial
+from schemas.configs import FinetuneConfig
+
+AUTO_RATIOS = (0.0, 0.2, 0.4)
+"""The mask ratios that share a class's budget under --mask-ratio auto."""
+
+
+def finetune(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
+    """Write `out`/generators/INDEX.safetensors for each class. One that fails stops no other."""
+    config = configure(FinetuneConfig, options | {"out": out})
+    url = output_url(config)
+    if not config.generator:
+        raise InputError("Give --generator: the parent's file, or the folder that train wrote.")
+    parent = read_generator(parent_url := find_one(config.generator))
+    own = parent.description
+    preset = planning.preset_named(own.preset)
+    mask = {} if config.mask_ratio in (None, "auto") else {"mask_ratio": config.mask_ratio}
+    recipe = planning.changed_recipe(preset.finetune, config.recipe | mask)
+    indices = own.classes.select(config.targets) if config.targets else own.targets
+    prompts = own.own_prompts() | planning.prompts_by_index(own.classes, config.prompts)
+    demands = Demands(own.classes, own.size, indices, tuple(prompts.items()))
+    surrogates = (
+        check_surrogates(config.surrogates, demands) if config.surrogates else _parents_surrogates(parent_url, own)
+    )
+    setup = planning.plan_setup(
+        data, config, recipe, surrogates, demands, planning.check_judge(config, surrogates, demands)
+    )
+    whole = Budget.from_options(config.steps, config.minutes) or preset.finetune_budget
+    settings = {
+        "parent": parent.hash,
+        "surrogates": identities(setup.surrogates)[0],
+        "seed": config.seed,
+        "recipe": asdict(recipe),
+        "budget": asdict(whole),
+        "data": setup.data_settings,
+        "prompts": config.prompts,
+        "validation_model": setup.judge and setup.judge.name,
+        # With steps, a class's training does not depend on the others, so more targets extend the output.
+        "targets": sorted(indices) if whole.seconds else None,
+    }
+    check_folder(url, settings)
+    folder = storage.join(url, folders.PER_CLASS)
+    stored = set(storage.names(folder))
+    missing = [own.target(index, prompts.get(index)) for index in indices if _file_name(index) not in stored]
+    if config.dry_run:
+        parallel = config.parallel or resources.DEFAULT_WORKERS
+        return {"classes": len(indices), "to do": len(missing), "budget": str(whole), "parallel": parallel}
+
+    if missing:
+        if check_shards(setup.shards, own.size, config.seed).held_out is None and setup.judge:
+            raise InputError("--mask-ratio auto needs held-out photos, and so at least 8 photos.")
+        embeddings = _new_embeddings(parent, missing)
+        say_notes(setup.notes)
+        with Connection(config.address) as connection:
+            connection.start(url, [parent_url, *setup.paths])
+            at_once = resources.fit(resources.cluster_nodes(), config.parallel, len(indices)).count
+            claim_folder(url, settings)
+            remember_models(url, [model.spec for model in setup.surrogates])
+            # The first run fixes each class's time, so that a rerun on other nodes gives the rest the same.
+            share = Budget(**claim(folders.hidden(url, "share.json"), asdict(whole.split(-(-len(indices) // at_once)))))
+            ratios = AUTO_RATIOS if setup.judge else (recipe.mask_ratio,)
+            tasks = [
+                Task(
+                    name=f"{target.index} ({target.name})",
+                    result=storage.join(folder, _file_name(target.index)),
+                    setup=setup,
+                    start=partial(_child, parent_url, parent.hash, target, embeddings.get(target), setup),
+                    trials=[
+                        Trial(
+                            replace(recipe, mask_ratio=ratio),
+                            folders.hidden(url, "checkpoints", _file_name(f"{target.index}-{ratio}")),
+                        )
+                        for ratio in ratios
+                    ],
+                    budget=share.split(len(ratios), steps_too=True),
+                )
+                for target in missing
+            ]
+            run_tasks("finetune", url, tasks, config.parallel, False, config.verbose)
+        for task in tasks[:20]:
+            planning.warn_if_stuck(read_generator(task.result).description)
+    return {"generators": storage.redacted(folder), "classes": len(indices), "trained now": len(missing)}
+
+
+def _file_name(stem: object) -> str:
+    return f"{stem}{folders.GENERATOR_SUFFIX}"
+
+
+def _parents_surrogates(parent_url: str, own: Description) -> list[CheckedModel]:
+    folder = parent_url.rpartition("/")[0].removesuffix(f"/{folders.PER_CLASS}")
+    try:
+        models = check_surrogates(recall_models(folder, own.surrogates), Demands(own.classes, own.size))
+        for model, (name, known) in zip(models, own.surrogates.items()):
+            before = own.fingerprints.get(name, model.fingerprint)
+            is_same = known in (None, *model.weight_hashes) and is_close(before, model.fingerprint)
+            # A zero-shot model's answers depend on its prompts, and in format 1 its hash did too.
+            if model.name != name or not (is_same or model.spec.is_zero_shot):
+                raise InputError(f"What is now called {name} is another model.")
+    except InputError as error:
+        raise InputError(
+            f"The parent's surrogates cannot be loaded as they were. Give --surrogates. {error}"
+        ) from error
+    return models
+
+
+def _new_embeddings(parent: Generator, targets: list[Target]) -> dict[Target, Tensor]:
+    """Of the prompts that the parent lacks. They are encoded here, so that no worker loads CLIP."""
+    if not (new := [target for target in targets if not parent.description.has_target(target)]):
+        return {}
+    parent.network.require_text()
+    return {target: row[None].clone() for target, row in zip(new, text.embed([target.prompt for target in new]))}
+
+
+_read_parent = lru_cache(1)(read_generator)
+
+
+def _child(parent_url: str, parent_hash: str, target: Target, embedding: Tensor | None, setup: Setup) -> Generator:
+    child = _read_parent(parent_url, parent_hash).child(target, embedding)
+    own, (hashes, fingerprints) = child.description, identities(setup.surrogates)
+    child.description = replace(
+        own,
+        surrogates=own.surrogates | hashes,
+        fingerprints=own.fingerprints | fingerprints,
+        recipe={"preset": own.preset, "seed": setup.seed},
+    )
+    return child

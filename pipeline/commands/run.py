@@ -1,0 +1,76 @@
+"""`run`: train, finetune, generate and report, on one Ray."""
+
+from typing import Any
+
+from pipeline.analysis.report import report
+from pipeline.commands.finetune import finetune
+from pipeline.commands.generate import generate
+from pipeline.commands.train import train
+from pipeline.io import folders, storage
+from pipeline.io.console import say
+from pipeline.io.options import configure, output_url
+from pipeline.models.accuracy import Exam
+from pipeline.models.checked import DEFAULT_SURROGATE, DEFAULT_VICTIMS, Demands, check_victims, job_surrogates
+from pipeline.runtime.connection import Connection
+from pipeline.sources.discover import Shard, Split, discover
+from pipeline.sources.labels import labelling
+from pipeline.sources.listing import Data
+from pipeline.sources.preview import preview
+from pipeline.training.planning import check_judge, prompts_by_index
+from schemas.configs import MaskOptions, RunConfig, SampleOptions, TrainConfig
+
+FINETUNE_SHARE = 1 / 3
+"""Of --minutes. With --steps, fine-tuning likewise adds half as many steps again, over all classes."""
+
+
+def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
+    """Write `out`/train, finetune, dataset and report.html, and return each stage's result.
+
+    Without `eval_data`, a fifth of the photos is held out of training, and the samples are made of those.
+    """
+    config = configure(RunConfig, options | {"out": out})
+    url = output_url(config)
+    parent, children, dataset = (storage.join(url, name) for name in folders.STAGES)
+    eval_data = config.eval_data or data
+    eval_split: Split = "all" if config.eval_data else "held-out"
+
+    # What the later stages would refuse is refused now, not after the training.
+    named = config.surrogates or [DEFAULT_SURROGATE]
+    surrogates, classes, targets, size = job_surrogates(named, config.targets, config.size)
+    victims = config.victims or [*named, *(DEFAULT_VICTIMS if classes.is_imagenet else [])]
+    labels = labelling(classes, config)
+    shards = discover(eval_data, labels, eval_split).shards
+    demands = Demands(classes, size, targets, tuple(prompts_by_index(classes, config.prompts).items()))
+    check_victims(victims, demands._replace(exam=Exam(preview(shards, labels).photos)), config.precision)
+    check_judge(config, surrogates, demands)
+    if config.eval_data and not _files(shards).isdisjoint(_files(discover(data, None).shards)):
+        say("Some of --eval-data is in DATA too. Success on photos that were trained on is too high an estimate.")
+
+    shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose}
+    learning = shared | {"surrogates": named, "split": "all" if config.eval_data else "train"}
+    training = config.model_dump(include=set(TrainConfig.model_fields)) | learning
+    tuning = config.model_dump(include={*MaskOptions.model_fields, "checkpoint_seconds"}) | learning
+    sampling = (
+        config.model_dump(include=set(SampleOptions.model_fields)) | shared | {"victims": victims, "split": eval_split}
+    )
+    if config.minutes:
+        training["minutes"], tuning["minutes"] = config.minutes * (1 - FINETUNE_SHARE), config.minutes * FINETUNE_SHARE
+    elif config.steps:
+        tuning["steps"] = max(1, config.steps // (2 * len(targets)))
+    if config.dry_run:
+        later = {
+            "finetune": {"classes": len(targets)},
+            "generate": {"generators": 1 + len(targets), "victims": victims},
+        }
+        return {"train": train(data, parent, **training)} | later
+    with Connection(config.address):
+        return {
+            "train": train(data, parent, **training),
+            "finetune": finetune(data, children, generator=parent, **tuning),
+            "generate": generate(eval_data, dataset, generator=[parent, children], **sampling),
+            "report": report(dataset, storage.join(url, folders.REPORT)),
+        }
+
+
+def _files(shards: list[Shard]) -> set[str]:
+    return {one.url for shard in shards for one in shard.files or [shard]}

@@ -1,0 +1,1 @@
+"""Storage, claims, config files, and what a job says while it runs."""

@@ -1,0 +1,90 @@
+"""From options to what is trained: the recipe, the photos and the models, each checked before Ray starts."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from cgnc.classes import Classes
+from cgnc.errors import InputError, did_you_mean
+from cgnc.generators.generator import Description
+from cgnc.training.recipe import PRESETS, Preset, Recipe
+from pipeline.io.console import say
+from pipeline.io.options import validated
+from pipeline.models.accuracy import Exam
+from pipeline.models.checked import CheckedModel, Demands, check_surrogates, check_victims, identities
+from pipeline.sources.discover import discover
+from pipeline.sources.labels import Labelling
+from pipeline.sources.listing import Data
+from pipeline.sources.preview import describe_preview, preview
+from pipeline.training.tasks import Setup
+from schemas.configs import FinetuneConfig, MaskOptions, TrainConfig
+
+DEFAULT_VALIDATION_MODEL = "resnet18.tv_in1k"
+_STUCK_BELOW = 0.05
+
+
+def preset_named(name: str) -> Preset:
+    if name not in PRESETS:
+        raise InputError(f"There is no preset {name!r}. There are {', '.join(PRESETS)}.{did_you_mean(name, PRESETS)}")
+    return PRESETS[name]
+
+
+def changed_recipe(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    fields = asdict(recipe)
+    for key, value in changes.items():
+        # On the command line, a field with several values is one word: --recipe.zoom 0.8,1.5.
+        fields[key] = value.split(",") if isinstance(value, str) and isinstance(fields.get(key), tuple) else value
+    return validated(Recipe, fields, "recipe field")
+
+
+def prompts_by_index(classes: Classes, prompts: dict[str, str]) -> dict[int, str]:
+    return {classes.find(name): prompt for name, prompt in prompts.items()}
+
+
+def plan_setup(
+    data: Data,
+    config: TrainConfig | FinetuneConfig,
+    recipe: Recipe,
+    surrogates: list[CheckedModel],
+    demands: Demands,
+    judge: CheckedModel | None = None,
+) -> Setup:
+    """Training needs no labels. Where the photos have some, they show whether a user's surrogate is set up right."""
+    size = demands.size
+    assert demands.classes and size
+    labelling = Labelling(demands.classes)
+    shards, notes = discover(data, labelling if recipe.loss == "distribution" else None, config.split)
+    seen = preview([], None)
+    with suppress(InputError):
+        seen = preview(discover(data, labelling, config.split).shards, labelling)
+    notes.append(f"{describe_preview(seen) if seen.origins else 'No labels were read.'} Training needs none.")
+    demands = demands._replace(exam=Exam(seen.photos, labels_matter=False))
+    for model in surrogates:
+        model.require_targets(demands.targets)
+    surrogates = [
+        model
+        if model.spec.is_as_published and not model.spec.is_zero_shot
+        else check_surrogates([model.spec], demands)[0]
+        for model in surrogates
+    ]
+    return Setup(shards, config.split, size, config.seed, surrogates, config.checkpoint_seconds, notes, judge)
+
+
+def check_judge(config: MaskOptions, surrogates: list[CheckedModel], demands: Demands) -> CheckedModel | None:
+    """The model that chooses the mask ratio, under --mask-ratio auto."""
+    if config.mask_ratio != "auto":
+        return None
+    (judge,) = check_victims([config.validation_model or DEFAULT_VALIDATION_MODEL], demands, "bf16")
+    if judge.is_one_of(*identities(surrogates)):
+        raise InputError(f"{judge.name} is a surrogate, so it cannot judge transfer. Give another --validation-model.")
+    return judge
+
+
+def warn_if_stuck(description: Description) -> None:
+    last = description.history[-1] if description.history else {}
+    if last.get("held_out") is not None and (last["held_out"] or 0) < _STUCK_BELOW:
+        what = description.names[0] if len(description.names) == 1 else "the generator"
+        say(
+            f"Training of {what} is stuck or too short: after {last['views']:,} views, "
+            f"{last['held_out']:.0%} of held-out photos fool the surrogate. Give it more time, or another --seed."
+        )
