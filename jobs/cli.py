@@ -125,11 +125,9 @@ def reproduce(
 
     TABLE is multi-target, single-target, robust, ablation, defences, cross-domain or class-count.
     """
-    from pipeline.analysis.formats import RATES, render
-
     format = _configured(configs.ReproduceConfig, options, config).format
     result = pipeline.reproduce(table, **_given(options, config))
-    print(render(result.table, format, RATES | {"published"}))
+    _show_table(result.table, format)
     print("", *result.notes, sep="\n", file=sys.stdout if format in ("table", "markdown") else sys.stderr)
 
 
@@ -169,14 +167,13 @@ def _show_headline(dataset: str, settings: configs.StatsConfig | None = None, ti
 
 
 def _show_run(result: dict[str, Any]) -> None:
-    if "report" not in result:  # A dry run.
-        _show(result)
-        return
-    dataset = result["generate"]["dataset"]
-    if len(table := pipeline.stats(dataset, by="victim,kind")):
-        _show_table(table, "table")
-    _show_headline(dataset)
-    _show({"Dataset": dataset, "Report": result["report"]})
+    if "report" in result:  # A dry run has none.
+        dataset = result["generate"]["dataset"]
+        if len(table := pipeline.stats(dataset, by="victim,kind")):
+            _show_table(table, "table")
+        _show_headline(dataset)
+        result = {"Dataset": dataset, "Report": result["report"]}
+    _show(result)
 
 
 def _terminate(*_: object) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 FORMAT = 2
+JobState = Literal["running", "finished", "failed", "interrupted"]
 
 
 class Record(BaseModel):
@@ -34,7 +35,7 @@ class GeneratorRecord(Record):
 class VictimRecord(Record):
     name: str
     hash: str | None
-    """Of its weights. None for a victim that returns only labels."""
+    """A hash of its weights. None for a victim that returns only labels."""
     precision: str
     size: int | tuple[int, int] | None
     mean: list[float]
@@ -51,7 +52,7 @@ class ShardRecord(Record):
     stamp: str
     """Size and time of the file, when it was first read."""
     digest: str
-    """Of its keys, labels and image bytes."""
+    """A hash of its keys, labels and image bytes."""
     units: list[int]
     """How many images each of its units has, skipped ones included."""
     scope: str | None = None
@@ -111,7 +112,7 @@ class Manifest(Plan):
 
 class Heartbeat(Record):
     command: str
-    state: Literal["running", "finished", "failed", "interrupted"]
+    state: JobState
     done: float
     total: float | None
     detail: str

@@ -85,8 +85,8 @@ class Description:
         if stored["format"] > FORMAT:
             raise InputError(f"This generator has format {stored['format']}, and needs a newer cgnc.")
         fields = {name: value for name, value in stored.items() if name not in ("format", "names")}
-        lists = {name: tuple(fields[name]) for name in ("targets", "prompts")}
-        return cls(**{**fields, **lists, "classes": Classes.named(fields["classes"])})
+        own = cls(**fields)
+        return replace(own, classes=Classes.named(stored["classes"]), targets=(*own.targets,), prompts=(*own.prompts,))
 
 
 class Generator:
@@ -165,7 +165,7 @@ class Generator:
 
     @cached_property
     def hash(self) -> str:
-        """Of what decides its output. How it came about, such as the time it took, is left out."""
+        """A hash of what decides its output. How it came about, such as the time it took, is left out."""
         own = self.description
         return digest(
             self.network.state_dict(), json.dumps([own.architecture, own.options, own.targets, own.eps], sort_keys=True)

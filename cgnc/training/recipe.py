@@ -8,7 +8,7 @@ from cgnc.errors import InputError
 
 IMAGENET_PHOTOS = 1_281_167
 _VIEWS_FOR_FULL_DIFFICULTY = 1000
-"""Of each class, over the whole run."""
+"""A class needs so many views over the whole run to learn at full difficulty."""
 
 
 class Difficulty(NamedTuple):

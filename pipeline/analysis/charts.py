@@ -26,15 +26,7 @@ def training_curves(generators: list[GeneratorRecord]) -> bytes | None:
             ]
             colour, width = ("#1f4e8c", 2.0) if one.kind == "base" else ("#e07b39", 1.0)
             label = "multi-target" if one.kind == "base" else "per class (MFT)"
-            axes.plot(
-                [x for x, _ in points],
-                [y for _, y in points],
-                ".-",
-                color=colour,
-                linewidth=width,
-                markersize=3,
-                label=label,
-            )
+            axes.plot(*zip(*points) if points else ([], []), ".-", color=colour, lw=width, markersize=3, label=label)
         axes.set_title(title, loc="left", fontsize=10)
         axes.set_xlabel("surrogate views")
         axes.spines[["top", "right"]].set_visible(False)

@@ -13,9 +13,20 @@ from tabulate import tabulate
 from pipeline.io import escaping
 
 RATES = frozenset(
-    ["success", "low", "high", "top5", "fooling", "clean_accuracy", "first_success", "second_success", "difference"]
+    [
+        "success",
+        "low",
+        "high",
+        "top5",
+        "fooling",
+        "clean_accuracy",
+        "first_success",
+        "second_success",
+        "difference",
+        "published",
+    ]
 )
-"""The columns of `stats` that people read as percentages."""
+"""The columns of `stats` and `reproduce` that people read as percentages."""
 
 
 def render(table: pa.Table, format: str, percent: Collection[str] = ()) -> str:

@@ -151,7 +151,7 @@ def _moments(n: str, s: str) -> str:
 
 
 def _variance(sums: dict[str, Any]) -> float:
-    """Of the ratio s / n, with each source as a cluster."""
+    """The variance of the success rate, s / n, with each source's samples as one cluster."""
     mean, sources = sums["s"] / sums["n"], sums["sources"]
     spread = max(sums["ss"] - 2 * mean * sums["ns"] + mean**2 * sums["nn"], 0)
     return spread / sums["n"] ** 2 * sources / (sources - 1) if sources > 1 else 0

@@ -86,23 +86,15 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
             # The first run fixes each class's time, so that a rerun on other nodes gives the rest the same.
             share = Budget(**claim(folders.hidden(url, "share.json"), asdict(whole.split(-(-len(indices) // at_once)))))
             ratios = AUTO_RATIOS if setup.judge else (recipe.mask_ratio,)
-            tasks = [
-                Task(
-                    name=f"{target.index} ({target.name})",
-                    result=storage.join(folder, _file_name(target.index)),
-                    setup=setup,
-                    start=partial(_child, parent_url, parent.hash, target, embeddings.get(target), setup),
-                    trials=[
-                        Trial(
-                            replace(recipe, mask_ratio=ratio),
-                            folders.hidden(url, "checkpoints", _file_name(f"{target.index}-{ratio}")),
-                        )
-                        for ratio in ratios
-                    ],
-                    budget=share.split(len(ratios), steps_too=True),
+            tasks = []
+            for target in missing:
+                checkpoints = (
+                    folders.hidden(url, "checkpoints", _file_name(f"{target.index}-{one}")) for one in ratios
                 )
-                for target in missing
-            ]
+                trials = [Trial(replace(recipe, mask_ratio=one), file) for one, file in zip(ratios, checkpoints)]
+                start = partial(_child, parent_url, parent.hash, target, embeddings.get(target), setup)
+                name, result = f"{target.index} ({target.name})", storage.join(folder, _file_name(target.index))
+                tasks.append(Task(name, result, setup, start, trials, share.split(len(ratios), steps_too=True)))
             run_tasks("finetune", url, tasks, config.parallel, False, config.verbose)
         for task in tasks[:20]:
             planning.warn_if_stuck(read_generator(task.result).description)
@@ -131,7 +123,7 @@ def _parents_surrogates(parent_url: str, own: Description) -> list[CheckedModel]
 
 
 def _new_embeddings(parent: Generator, targets: list[Target]) -> dict[Target, Tensor]:
-    """Of the prompts that the parent lacks. They are encoded here, so that no worker loads CLIP."""
+    """Encode the prompts that the parent lacks here, so that no worker loads CLIP."""
     if not (new := [target for target in targets if not parent.description.has_target(target)]):
         return {}
     parent.network.require_text()

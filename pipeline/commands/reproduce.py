@@ -33,7 +33,7 @@ from schemas.configs import ReproduceConfig, TrainConfig
 
 _PAPERS_PHOTOS = 1000
 _FINETUNE_TIME = 0.5
-"""Of --minutes, as the paper's 5 epochs are of its 10."""
+"""Fine-tuning adds this share of --minutes, as the paper's 5 epochs are of its 10."""
 _MOST_TARGETS_PER_IMAGE = 8
 
 

@@ -20,7 +20,7 @@ from pipeline.training.planning import check_judge, prompts_by_index
 from schemas.configs import MaskOptions, RunConfig, SampleOptions, TrainConfig
 
 FINETUNE_SHARE = 1 / 3
-"""Of --minutes. With --steps, fine-tuning likewise adds half as many steps again, over all classes."""
+"""Fine-tuning gets this share of --minutes. With --steps, it adds half as many steps again, over all classes."""
 
 
 def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import hashlib
 from collections import Counter, defaultdict
 
+from pipeline.dataset.files import read_column
 from pipeline.dataset.layout import Dataset, units_of
-from pipeline.dataset.row_groups import read_column, row_groups
+from pipeline.dataset.row_groups import row_groups
 
 
 def doubled_sources(dataset: Dataset) -> list[str]:

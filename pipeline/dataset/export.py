@@ -6,12 +6,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from cgnc.errors import InputError
+from pipeline.dataset.files import read_column, read_table
 from pipeline.dataset.layout import Dataset, unit_of
-from pipeline.dataset.row_groups import RowGroup, read_column, row_groups
+from pipeline.dataset.row_groups import RowGroup, row_groups
 from pipeline.io import storage
 from pipeline.io.claims import check_folder, claim_folder
 from pipeline.io.console import say, with_progress_bar
@@ -75,9 +73,11 @@ def _fooled(dataset: Dataset, transfers: list[str]) -> dict[str, Any]:
     """By unit, how many black-box victims each sample fooled. Transfers are stored in the samples' order."""
 
     def hits(name: str) -> Any:
-        rows = pq.ParquetFile(pa.BufferReader(storage.read(dataset.file("transfers", name)))).read()
-        is_new = rows["clean_pred"].to_numpy() != rows["target"].to_numpy()
-        return (rows["success"].to_numpy() & is_new & ~rows["is_surrogate"].to_numpy()).astype("uint16")
+        columns = ["success", "is_surrogate", "clean_pred", "target"]
+        success, white_box, clean, target = (
+            one.to_numpy() for one in read_table(dataset.file("transfers", name), columns)
+        )
+        return (success & ~white_box & (clean != target)).astype("uint16")
 
     fooled: dict[str, Any] = {}
     for name, own in zip(transfers, storage.in_parallel(hits, transfers)):

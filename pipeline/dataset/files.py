@@ -68,3 +68,16 @@ def batches(path: Path, rows: int) -> Iterator[pa.RecordBatch]:
     """Read a local file without holding more than a batch of it."""
     with pq.ParquetFile(path, pre_buffer=False) as file:
         yield from file.iter_batches(rows, use_threads=False)
+
+
+@storage.retrying
+def read_table(url: str, columns: list[str] | None = None, group: int | None = None) -> pa.Table:
+    """A stored file, or one row group of it. Only the bytes of `columns` are fetched."""
+    with storage.opened(url, cache_type="none") as raw:
+        file = pq.ParquetFile(raw, pre_buffer=False)
+        groups = range(file.num_row_groups) if group is None else [group]
+        return file.read_row_groups(groups, columns, use_threads=False)
+
+
+def read_column(url: str, column: str) -> list[Any]:
+    return read_table(url, [column])[column].to_pylist()

@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from cgnc.classifiers.defences import defend
 from pipeline.dataset import files
-from pipeline.sources.images import decode_stored
+from pipeline.sources.images import as_batch, decode_stored
 
 
-def stored_images(rows: pa.RecordBatch, each: Callable[..., Iterable[Any]] = map) -> Tensor:
+def stored_images(rows: pa.Table | pa.RecordBatch, each: Callable[..., Iterable[Any]] = map) -> Tensor:
     """uint8 NCHW. `each` may be a pool's `map`."""
-    return torch.from_numpy(np.stack(list(each(decode_stored, files.image_bytes(rows))))).permute(0, 3, 1, 2)
+    return as_batch(each(decode_stored, files.image_bytes(rows)))
 
 
 def defended(defence: str, images: Tensor, ids: list[str]) -> Tensor:

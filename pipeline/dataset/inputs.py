@@ -17,9 +17,10 @@ from urllib.parse import quote, unquote_to_bytes
 import numpy as np
 
 from cgnc.errors import InputError
+from pipeline.dataset.files import read_column
 from pipeline.dataset.identity import source_id
 from pipeline.dataset.layout import Dataset, units_of
-from pipeline.dataset.row_groups import images_where, read_column
+from pipeline.dataset.row_groups import images_where
 from pipeline.io import storage
 from pipeline.sources.discover import FILES_PER_PART, File, Kind, Shard
 from pipeline.sources.images import UnreadableImage, decode
@@ -127,12 +128,10 @@ class _Matcher:
             if missing and self._is_void(moved, missing[0]):
                 continue
             own = {name: files.pop(name) for name in listed if name in files}
-            for name, file in own.items() if record.files and (record.name, record.part) in self.read else ():
-                if record.files and file.size != record.files[name]:
-                    raise InputError(
-                        f"{shard.key_of(file)} has changed since {self.dataset} stored it. "
-                        "Use another --out, or give the new photo a new name."
-                    )
+            changed = [file for name, file in own.items() if record.files and file.size != record.files[name]]
+            if changed and (record.name, record.part) in self.read:
+                way_out = "Use another --out, or give the new photo a new name."
+                raise InputError(f"{shard.key_of(changed[0])} has changed since {self.dataset} stored it. {way_out}")
             if shard.files and (missing or not own):
                 left.append(moved)
             else:

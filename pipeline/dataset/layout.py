@@ -77,10 +77,8 @@ class Dataset:
         return storage.join(self.url, table, f"{name}.parquet")
 
     def names(self, table: str) -> list[str]:
-        found = storage.names(storage.join(self.url, table))
-        return [
-            name.removesuffix(".parquet") for name in found if name.endswith(".parquet") and name != f"{EMPTY}.parquet"
-        ]
+        found = (name for name in storage.names(storage.join(self.url, table)) if name != f"{EMPTY}.parquet")
+        return [name.removesuffix(".parquet") for name in found if name.endswith(".parquet")]
 
     def undefended(self) -> list[str]:
         """The files of `transfers` that were scored without a defence."""
@@ -121,14 +119,8 @@ class Dataset:
             return len(versions), [InputRecord(**one) for one in stored]
         # Format 1 has no such list, and a copy may have lost it.
         manifest, beat = self.manifest(), last_heartbeat(self.url)
-        unread = manifest.get("unread", [])
-        if (
-            manifest
-            and "unread" not in manifest
-            and not manifest["complete"]
-            and (not beat or beat.command == "generate")
-        ):
-            unread = ["the rest of an earlier generate's input"]
+        was_cut_short = manifest.get("complete") is False and (not beat or beat.command == "generate")
+        unread = manifest.get("unread", ["the rest of an earlier generate's input"] * was_cut_short)
         records = [InputRecord(name=s.name, part=s.part, stamp=s.stamp, scope=s.scope) for s in self.shards()]
         return 0, records + [InputRecord(name=name, part=-1) for name in unread]
 
@@ -243,11 +235,7 @@ class Dataset:
             return self.manifest().get(kind, [])
         folder = folders.hidden(self.url, kind)
         urls = [storage.join(folder, name) for name in storage.names(folder) if name.endswith(".json")]
-        return (
-            list(map(storage.read_json, urls))
-            if storage.is_local(folder)
-            else storage.in_parallel(storage.read_json, urls)
-        )
+        return storage.for_each(folder, storage.read_json, urls)
 
     def _restore_records(self) -> None:
         if storage.exists(self._record("plan")) or not (plan := self.stored_plan()):

@@ -14,7 +14,7 @@ from cgnc.errors import InputError
 from pipeline.dataset.layout import Dataset
 from pipeline.dataset.row_groups import RowGroup, row_groups
 from pipeline.io import storage
-from pipeline.sources.images import decode_stored
+from pipeline.sources.images import as_batch, decode_stored
 
 
 class AdversarialDataset(IterableDataset):
@@ -87,10 +87,7 @@ class AdversarialDataset(IterableDataset):
             random.Random(f"{self.seed} {epoch} {first + low}").shuffle(rows)
             for batch in range(max(skip - low, 0), high - low):
                 images, labels = zip(*rows[batch * self.batch_size : (batch + 1) * self.batch_size])
-                yield (
-                    torch.from_numpy(np.stack([*map(decode_stored, images)])).permute(0, 3, 1, 2),
-                    torch.tensor(labels),
-                )
+                yield (as_batch(map(decode_stored, images)), torch.tensor(labels))
 
 
 def _span(groups: list[RowGroup], ends: Any, start: int, stop: int) -> Iterator[tuple[bytes, int]]:

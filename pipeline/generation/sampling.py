@@ -22,7 +22,7 @@ from pipeline.sources.images import encode
 from schemas.manifest import GeneratorRecord, Plan
 
 _CHUNK_BYTES = 128 << 20
-"""Of raw pixels in one chunk of rows."""
+"""The most raw pixels that one chunk of rows holds."""
 _IMAGES_PER_PREPARED_SOURCE = 8
 """A source with what generators derive from it takes the room of so many images."""
 

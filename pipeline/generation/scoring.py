@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 
 from cgnc.classifiers.classifier import Classifier, ModelFailure, Scores
@@ -44,11 +43,8 @@ class Scorer:
     ) -> None:
         """Publish a file for each of `pairs`. `advance` hears of each batch of samples that all of them have seen."""
         clean: dict[Pair, dict[str, int]] = defaultdict(dict)
-        with pq.ParquetFile(sources) as file:
-            photos = {
-                row["source_id"]: row["key"] if is_image(row["key"]) else f"{row['key']} in {row['shard']}"
-                for row in file.read(["source_id", "key", "shard"]).to_pylist()
-            }
+        places = files.read_table(str(sources), ["source_id", "key", "shard"]).to_pydict().values()
+        photos = {source: key if is_image(key) else f"{key} in {shard}" for source, key, shard in zip(*places)}
         for rows, answers in self._scores(sources, pairs, "source_id", photos):
             for pair, scores in answers.items():
                 clean[pair].update(zip(rows["source_id"].to_pylist(), scores.prediction.tolist()))
@@ -64,8 +60,7 @@ class Scorer:
                     found[pair][name] += [None] * len(rows) if values is None else values.tolist()
             advance(len(rows))
 
-        with pq.ParquetFile(samples) as file:
-            shared = file.read(COPIED_TO_TRANSFERS).to_pydict()
+        shared = files.read_table(str(samples), COPIED_TO_TRANSFERS).to_pydict()
         surrogates = {generator.name: "+".join(generator.surrogates) for generator in self.dataset.plan.generators}
         count = len(shared["sample_id"])
         for victim, defence in (pair for pair in pairs if pair[0] not in self.failed):

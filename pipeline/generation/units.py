@@ -25,7 +25,7 @@ class Unit:
     """The victims and defences that it has yet to be scored on."""
     shard: str = ""
     scope: str | None = None
-    """Of its sources' ids."""
+    """What its sources' ids are made from, besides their own names and bytes."""
     deck: str = ""
     """Seeds the draw of its shard's targets."""
     first: int = 0

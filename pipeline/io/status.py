@@ -3,25 +3,18 @@
 import os
 import socket
 import time
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
 from cgnc.errors import InputError
 from pipeline.io import folders, storage
-from schemas.manifest import Heartbeat
+from schemas.manifest import Heartbeat, JobState
 
 DEAD_AFTER_SECONDS = 60
 
 
-def write_heartbeat(
-    out: str,
-    command: str,
-    state: Literal["running", "finished", "failed", "interrupted"],
-    done: float,
-    total: float | None,
-    detail: str,
-) -> None:
+def write_heartbeat(out: str, command: str, state: JobState, done: float, total: float | None, detail: str) -> None:
     beat = Heartbeat(
         command=command,
         state=state,

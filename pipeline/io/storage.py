@@ -248,6 +248,11 @@ def to_json(value: Any) -> bytes:
     return json.dumps(value, indent=1).encode()
 
 
+def for_each[T, R](url: str, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Many small requests to the storage that `url` is on. On a local disk, threads would only slow them."""
+    return list(map(function, items)) if is_local(url) else in_parallel(function, items)
+
+
 def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """For many small requests, whose time is all latency."""
     with ThreadPoolExecutor(16) as pool:

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from itertools import batched, islice
 
 import numpy as np
-import torch
 from scipy.special import bdtr, bdtrc
 
 from cgnc.classifiers.classifier import Classifier, ModelFailure
 from cgnc.errors import InputError
 from pipeline.dataset.layout import Dataset
 from pipeline.dataset.row_groups import row_groups
-from pipeline.sources.images import UnreadableImage, decode
+from pipeline.sources.images import UnreadableImage, as_batch, decode
 from pipeline.sources.labels import NO_LABELS
 from pipeline.sources.preview import MOST_PHOTOS, LabelledPhoto
 
@@ -111,6 +110,6 @@ def _answers(classifier: Classifier, exam: Exam, size: int) -> Iterator[tuple[in
             with suppress(UnreadableImage):
                 readable[photo] = decode(photo.content, size)
         if readable:
-            images = torch.from_numpy(np.stack(list(readable.values()))).permute(0, 3, 1, 2)
+            images = as_batch(readable.values())
             scores = classifier.score(images, None, [photo.name for photo in readable])
             yield from zip(scores.prediction.tolist(), (photo.label for photo in readable))

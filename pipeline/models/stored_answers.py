@@ -3,39 +3,34 @@
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 
 from cgnc.classifiers.classifier import Classifier
 from cgnc.errors import InputError
+from pipeline.dataset.files import read_table
 from pipeline.dataset.images import defended, stored_images
 from pipeline.dataset.layout import Dataset, unit_of, victim_id
-from pipeline.io import storage
 from pipeline.sources.preview import MOST_PHOTOS
 
 
 def check_same_answers(classifier: Classifier, dataset: Dataset, precision: str) -> None:
     """Score some stored samples again. Weights do not show a change to a model's code, or to one that has none."""
     names = [name for name in dataset.names("transfers") if f"-{victim_id(classifier.name)}-" in name]
-    wanted, images = MOST_PHOTOS if classifier.network is None else 16, []
+    wanted, images, made = MOST_PHOTOS if classifier.network is None else 16, [], set(dataset.names("samples"))
     stored: list[dict[str, Any]] = []
-    for name in sorted(names, key=lambda name: not name.endswith("-none"))[:wanted]:
-        if len(stored) >= wanted or not storage.exists(url := dataset.file("samples", unit_of(name))):
-            break
-        transfers = pq.read_table(pa.BufferReader(storage.read(dataset.file("transfers", name))))
-        with storage.opened(url) as file:
-            rows = next(pq.ParquetFile(file, pre_buffer=False).iter_batches(wanted - len(stored)), None)
-        if rows:
-            own = transfers.slice(0, len(rows)).to_pylist()
-            stored += own
-            images.append(defended(own[0]["defence"], stored_images(rows), rows["sample_id"].to_pylist()))
+    for name in sorted(names, key=lambda name: not name.endswith("-none")):
+        if len(stored) < wanted and unit_of(name) in made and (own := read_table(dataset.file("transfers", name))):
+            rows = read_table(dataset.file("samples", unit_of(name)), group=0).slice(0, wanted - len(stored))
+            stored += own.slice(0, len(rows)).to_pylist()
+            images.append(defended(stored[-1]["defence"], stored_images(rows), rows["sample_id"].to_pylist()))
     if not stored:
         return
     targets = torch.tensor([row["target"] for row in stored])
+    before = np.array([(row["adv_pred"], 1 if row["target_prob"] is None else row["target_prob"]) for row in stored]).T
 
     def answers() -> np.ndarray:
-        scores = classifier.score(torch.cat(images), targets, [f"of sample {row['sample_id']}" for row in stored])
+        """Two rows, as `before` has: the predictions, and the targets' probabilities."""
+        scores = classifier.score(torch.cat(images), targets)
         chances = torch.ones(len(stored)) if scores.target_probability is None else scores.target_probability
         return np.array([scores.prediction.tolist(), chances.tolist()])
 
@@ -44,12 +39,6 @@ def check_same_answers(classifier: Classifier, dataset: Dataset, precision: str)
         ratios = np.abs(np.log((first[1] + 1e-30) / (second[1] + 1e-30)))
         return bool((first[0] != second[0]).mean() <= wrong and np.median(ratios) <= drift)
 
-    before = np.array(
-        [
-            [row["adv_pred"] for row in stored],
-            [1 if row["target_prob"] is None else row["target_prob"] for row in stored],
-        ]
-    )
     # A model that answers at random, as under randomised smoothing, does not agree with itself either.
     if not agree(before, now := answers()) and agree(now, answers()):
         raise InputError(

@@ -102,7 +102,7 @@ def _connected(address: str | None) -> Iterator[None]:
         stack.callback(ray_private.forget_token)
         stack.callback(ray.shutdown)
         # Ray puts the current directory on its workers' import path, where a user's pipeline.py would hide ours.
-        with chdir(_PACKAGE_ROOT), _no_native_stderr(), _sigterm_handler_kept():
+        with chdir(_PACKAGE_ROOT), _no_native_stderr(), handler_kept(signal.SIGTERM):
             if address:
                 try:
                     _knock(address)
@@ -135,14 +135,14 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _sigterm_handler_kept() -> Iterator[None]:
-    """Ray sets handlers of its own, which print a native stack trace."""
-    handler = signal.getsignal(signal.SIGTERM)
+def handler_kept(number: signal.Signals) -> Iterator[None]:
+    """Ray sets signal handlers of its own, and leaves them. The one for SIGTERM prints a native stack trace."""
+    handler = signal.getsignal(number)
     try:
         yield
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+            signal.signal(number, handler)
 
 
 def _knock(address: str) -> None:

@@ -20,7 +20,7 @@ class Node:
 class Workers:
     count: int
     cpus: int
-    """Of each worker, as is `gpus`."""
+    """For each worker, as is `gpus`."""
     gpus: float
 
 

@@ -15,6 +15,7 @@ from pipeline.io import folders, storage
 from pipeline.io.console import console, say
 from pipeline.io.progress import Progress
 from pipeline.io.status import write_heartbeat
+from schemas.manifest import JobState
 
 _HEARTBEAT_SECONDS = 5
 _PLAIN_LINE_SECONDS = 30
@@ -74,7 +75,7 @@ def tracked(command: str, out: str, unit: str, pieces: int, verbose: bool) -> It
         for entry in entries if verbose else ():
             say(entry)
 
-    def record(state: Any, detail: str) -> None:
+    def record(state: JobState, detail: str) -> None:
         nonlocal has_news
         with suppress(Exception):  # The job's own writes will name a storage fault, and must not be hidden by this one.
             write_heartbeat(out, command, state, latest[0], latest[1], detail)

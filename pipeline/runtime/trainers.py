@@ -3,7 +3,6 @@
 import os
 import signal
 import tempfile
-import threading
 import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -92,17 +91,14 @@ def _launch(tasks: list[Task], workers: resources.Workers, is_group: bool, progr
                 name=uuid.uuid4().hex, storage_path=scratch, worker_runtime_env={"env_vars": connection.ALLOCATOR}
             ),
         )
-        handler = signal.getsignal(signal.SIGINT)
         try:
-            trainer.fit()
+            with connection.handler_kept(signal.SIGINT):
+                trainer.fit()
         except SystemExit:  # Ray Train answers Ctrl-C with exit status 0.
             raise KeyboardInterrupt from None
         except TrainingFailedError as error:
             progress.log(str(error))
             return str(error).strip().splitlines()[-1]
-        finally:
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGINT, handler)
     return "no worker made progress"
 
 

@@ -4,14 +4,18 @@ import io
 import re
 import threading
 import warnings
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from pillow_heif import register_heif_opener
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Pixels = NDArray[np.uint8]
 """[H, W, 3]"""
@@ -165,6 +169,13 @@ def encode(pixels: Pixels) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "WEBP", lossless=True, quality=0, method=0)
     return buffer.getvalue()
+
+
+def as_batch(images: Iterable[Pixels]) -> Tensor:
+    """uint8 NCHW."""
+    import torch  # Slow to import, and reading or querying does not need it.
+
+    return torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2)
 
 
 def as_png(stored: bytes) -> bytes:

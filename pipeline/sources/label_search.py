@@ -22,7 +22,7 @@ from pipeline.sources.table_files import MAX_JSON_BYTES, TABLE_SUFFIXES, UNREAD_
 SIDECARS = (".json", ".cls")
 """Files with the stem of an image. Where both have a label, the later one wins."""
 _SURE_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
-"""A file of these kinds that cannot be read is an error. One of another kind may be anything, such as a README."""
+"""A file of another kind may be anything, such as a README, and is read only if it mentions an image."""
 _NEAR = (*_SURE_TABLES, ".txt")
 _MOST_TABLES_NEAR = 50
 
@@ -54,8 +54,12 @@ def stored_table(url: str, size: int | None = None) -> TableFile:
 def label_files(others: Iterable[str], images: Iterable[str]) -> list[str]:
     """Those of the files that are no images which may list labels. A file named after one image is about it alone."""
     candidates = [path for path in others if path.lower().endswith(TABLE_SUFFIXES + UNREAD_SUFFIXES)]
-    stems = {sidecar_stem(path) for path in images} if candidates else set()
-    return [path for path in candidates if sidecar_stem(path) not in stems or path.lower().endswith(_SURE_TABLES)]
+    stems = {sidecar_stem(posixpath.basename(path)) for path in images} if candidates else set()
+    return [
+        one
+        for one in candidates
+        if sidecar_stem(posixpath.basename(one)) not in stems or one.lower().endswith(_SURE_TABLES)
+    ]
 
 
 def sidecar_stem(path: str) -> str:
@@ -88,17 +92,17 @@ def find_labels(
 
     if labelling.file:
         table = stored_table(labelling.file)
-        if not (listed := _listed_in(table, "", images, labelling)):
+        if not (listed := _listed_in(table, ImageIndex(paths_below("", images)), labelling)):
             raise InputError(f"{table.name} has no column that names the images and one of labels. {NO_LABELS}")
         return Found(listed)
 
     @cache
     def by_name() -> dict[str, Label]:
-        return spread(labelling.of_named_folders(folders, where))
+        return spread(labelling.label_named_folders(folders, where))
 
     found = _from_tables(images, tables, labelling, by_name)
     if not found.labels:
-        found.labels = by_name() or spread(labelling.of_numbered_folders(list(folders), where) if numbered else {})
+        found.labels = by_name() or spread(labelling.label_numbered_folders(list(folders), where) if numbered else {})
     return found
 
 
@@ -108,31 +112,20 @@ def _from_tables(
     labelling: Labelling,
     by_folder_name: Callable[[], dict[str, Label]],
 ) -> Found:
-    found, unmatched = Found(), []
+    # metadata.csv in train/ speaks of train/'s files, though test/ has the same names.
+    found, unmatched, index_below = Found(), [], cache(lambda folder: ImageIndex(paths_below(folder, images)))
     for folder, table in tables:
-        reason = None
         try:
-            listed = _listed_in(table, folder, images, labelling)
-        except NoMatch as error:
-            listed, reason = {}, "it names none of the images"
-            unmatched += [error] if table.name.lower().endswith(_SURE_TABLES) else []
-        except AmbiguousLabels as error:
-            if not by_folder_name():
+            listed = _listed_in(table, index_below(folder if _below(folder, images) else ""), labelling)
+            if _contradicts(listed, by_folder_name):
+                raise _Left("it contradicts most of the folders' names. To use it, name it with --labels.")
+        except (NoMatch, AmbiguousLabels, _Left) as error:
+            if isinstance(error, AmbiguousLabels) and not by_folder_name():
                 raise
-            listed, reason = (
-                {},
-                f"the folders name the classes, and it is ambiguous. {error}".removesuffix(f". {NO_LABELS}"),
-            )
-        except _Left as error:
-            listed, reason = {}, str(error)
-        with suppress(InputError):  # The folders' names may be ambiguous, which a table settles.
-            agreeing = [
-                label.index == own.index for path, label in listed.items() if (own := by_folder_name().get(path))
-            ]
-            if 2 * sum(agreeing) < len(agreeing):
-                listed, reason = {}, "it contradicts most of the folders' names. To use it, name it with --labels"
-        if reason:
-            found.notes.append(f"{table.name} was left: {reason}.")
+            unmatched += [error] * (isinstance(error, NoMatch) and table.name.lower().endswith(_SURE_TABLES))
+            reason = str(error).removesuffix(f" {NO_LABELS}").replace(table.name, "it")
+            found.notes.append(f"{table.name} was left: {reason[0].lower()}{reason[1:]}")
+            continue
         for path, label in listed.items():
             if (known := found.labels.setdefault(path, label)).index != label.index:
                 raise InputError(
@@ -144,38 +137,45 @@ def _from_tables(
     return found
 
 
+def _contradicts(listed: dict[str, Label], by_folder_name: Callable[[], dict[str, Label]]) -> bool:
+    try:
+        same = [label.index == own.index for path, label in listed.items() if (own := by_folder_name().get(path))]
+    except InputError:  # The folders' names are ambiguous, which the table settles.
+        return False
+    return 2 * sum(same) < len(same)
+
+
 class _Left(InputError):
     """Why a file that may hold labels was not used."""
 
 
-def _listed_in(table: TableFile, folder: str, images: list[str], labelling: Labelling) -> dict[str, Label]:
-    # metadata.csv in train/ speaks of train/'s files, though test/ has the same names.
-    paths = paths_below(folder, images)
-    index, name = ImageIndex(list(paths)), table.name.lower()
+def _listed_in(table: TableFile, index: ImageIndex, labelling: Labelling) -> dict[str, Label]:
+    name = table.name.lower()
     if name.endswith(UNREAD_SUFFIXES):
-        raise _Left("its format is not read. If it has labels, save it as CSV")
-    is_sure = labelling.file or name.endswith(_SURE_TABLES) or mentions_images(table, index)
+        raise _Left("its format is not read. If it has labels, save it as CSV.")
+    if not labelling.file and name.endswith((".txt", ".json")):
+        if not mentions_images(table, index):
+            return {}
+        if name.endswith(".json") and table.size > MAX_JSON_BYTES:
+            raise _Left("it is too large for JSON. If it has labels, save it as CSV or JSON Lines.")
     try:
         read = read_table(table, index, labelling)
     except InputError as error:
-        if not is_sure and not (isinstance(error, AmbiguousLabels) or name.endswith(".parquet")):
-            return {}
-        if table.size > MAX_JSON_BYTES and name.endswith(".json") and not labelling.file:
-            raise _Left("it is too large for JSON. If it has labels, save it as CSV or JSON Lines") from error
         raise error if NO_LABELS in str(error) else InputError(f"{error} {NO_LABELS}") from None
-    if read is None:
-        if is_sure and not labelling.file:
-            raise _Left("it has no column that names the images and one of labels")
-        return {}
-    origin = f"{table.name.rpartition('/')[2]} (column {read.column})"
-    return {paths[path]: Label(label, origin) for path, label in read.labels.items()}
+    if read is None and not labelling.file:
+        raise _Left("it has no column that names the images and one of labels.")
+    origin = f"{table.name.rpartition('/')[2]} (column {read and read.column})"
+    return {path: Label(label, origin) for path, label in read.labels.items()} if read else {}
+
+
+def _below(folder: str, images: list[str]) -> list[str]:
+    # "0" is the character after "/".
+    return images[bisect.bisect(images, f"{folder}/") : bisect.bisect(images, f"{folder}0")] if folder else []
 
 
 def paths_below(folder: str, images: list[str]) -> dict[str, str]:
     """The sorted `images` that lie below `folder`, by their path from there. All of them, if none does."""
-    # "0" is the character after "/".
-    below = images[bisect.bisect(images, f"{folder}/") : bisect.bisect(images, f"{folder}0")] if folder else []
-    return {path[len(folder) + 1 :]: path for path in below} or {path: path for path in images}
+    return {path[len(folder) + 1 :]: path for path in _below(folder, images)} or {path: path for path in images}
 
 
 def tables_near(
@@ -187,7 +187,7 @@ def tables_near(
     named after it, as images.csv is after images/, or if there is no other folder for it to be about.
     """
     parent, _, own = folder.rpartition("/")
-    index, tables, notes = cache(lambda: ImageIndex(images)), [], []
+    index, tables, notes = cache(lambda: ImageIndex(paths_below("", images))), [], []
     for place in [folder, *([parent] if parent and not parent.endswith(":/") else [])]:
         with suppress(PermissionError):  # Credentials may end at the input's own prefix.
             entries = {name: entry for name, entry in list_folder(place).items() if not is_hidden(name)}

@@ -33,8 +33,9 @@ class NoMatch(InputError):
 class ImageIndex:
     """Finds an image by its path or any tail of it, with or without the suffix."""
 
-    def __init__(self, paths: list[str]) -> None:
-        self.exact = {self._plain(path): path for path in paths}
+    def __init__(self, paths: dict[str, str]) -> None:
+        """`paths` leads from each image's path as a table would have it to what `find` returns."""
+        self.exact = {self._plain(short): path for short, path in paths.items()}
         self.by_name: dict[str, list[str]] = defaultdict(list)
         for plain in self.exact:
             name = plain.rpartition("/")[2].casefold()
@@ -109,13 +110,24 @@ def read_table(table: TableFile, images: ImageIndex, labelling: Labelling) -> Ta
         return Column(header, columns[header], 1 if is_nips else None, frozenset(ends[header]))
 
     chosen = read_labels([*map(column, wanted)], labelling, table.name, lambda row: f"{table.name}, line {lines[row]}")
-    if chosen is None:
+    if chosen is None or _lists_classes(
+        samples[key], [cells for name, cells in samples.items() if name != key], labelling
+    ):
         return None
     labels: dict[str, int | None] = {}
     for line, path, label in zip(lines, paths, chosen[1]):
         if labels.setdefault(path, label) != label:
             raise InputError(f"{table.name}, line {line} gives {path!r} a second, different label.")
     return TableLabels(chosen[0], labels)
+
+
+def _lists_classes(keys: list[str], others: list[list[str]], labelling: Labelling) -> bool:
+    """A table of each class's number and name is not about images, though they too may be called 0, 1 and 2."""
+    return len(keys) > 2 and any(
+        all(key.isdecimal() and int(key) - base in labelling.classes.matches(name) for key, name in zip(keys, names))
+        for names in others
+        for base in (0, 1)
+    )
 
 
 def _may_hold_labels(header: str, cells: list[str], labelling: Labelling) -> bool:

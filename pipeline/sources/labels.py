@@ -66,7 +66,7 @@ class Labelling:
             f"Pass --label-base 0 or --label-base 1. {NO_LABELS}"
         )
 
-    def of_named_folders(self, folders: Iterable[str], where: str) -> dict[str, int]:
+    def label_named_folders(self, folders: Iterable[str], where: str) -> dict[str, int]:
         """The label of each folder that has one, from the innermost part of its path that names a class.
 
         A WordNet id always counts. Names count only if most folders have one: a lone `fig/` among holiday
@@ -80,7 +80,7 @@ class Labelling:
             if name and (most or WORDNET_ID.fullmatch(name))
         }
 
-    def of_numbered_folders(self, folders: list[str], where: str) -> dict[str, int]:
+    def label_numbered_folders(self, folders: list[str], where: str) -> dict[str, int]:
         """Numbers count only if most folders have one. `01/` under a year is no label."""
         paths = {folder: folder.split("/") for folder in folders}
         numbers = {

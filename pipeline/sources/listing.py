@@ -81,8 +81,7 @@ def _expand(pattern: str) -> tuple[str, dict[str, dict[str, Any]]]:
         raise InputError(f"{storage.redacted(pattern)} does not exist.")
     names = _expand_braces(pattern[len(root) + 1 :], storage.redacted(pattern))
     found: dict[str, dict[str, Any]] = {}
-    each = map if storage.is_local(root) else storage.in_parallel
-    for name, matched in zip(names, each(lambda name: _match(root, name), names)):
+    for name, matched in zip(names, storage.for_each(root, lambda name: _match(root, name), names)):
         # A typo, or a gap in a brace range, would otherwise lose a shard in silence.
         if not matched:
             raise InputError(f"Nothing matches {storage.redacted(root)}/{name}.")

@@ -74,9 +74,8 @@ def _read_folder(shard: Shard, labelling: Labelling | None, spool: Spool) -> Non
             return fields, "it is a link to a file that is not there"
 
     records = []
-    each = map if storage.is_local(shard.url) else storage.in_parallel
     for files in itertools.batched(shard.files, _FILES_AT_ONCE):
-        for file, (fields, data) in zip(files, each(fetch, files)):
+        for file, (fields, data) in zip(files, storage.for_each(shard.url, fetch, files)):
             spool.entries.append(spool.store(shard.key_of(file), posixpath.splitext(file.name)[1], data))
             records.append(fields)
     if labelling:

@@ -55,7 +55,7 @@ class Spool:
             self.entries[position] = replace(entry, key=key)
 
     def digest(self) -> str:
-        """Of the images' bytes, keys and labels."""
+        """A hash of the images' bytes, keys and labels."""
         whole = hashlib.sha256()
         for entry in self.entries:
             whole.update(self.read(entry))

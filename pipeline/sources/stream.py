@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from cgnc.errors import InputError
@@ -21,6 +19,7 @@ from pipeline.sources.discover import Shard
 from pipeline.sources.images import (
     Pixels,
     UnreadableImage,
+    as_batch,
     decode,
     describe_unreadable,
     resized_side,
@@ -34,7 +33,7 @@ SHARDS_AT_ONCE = 8
 MAX_HELD_OUT = 32
 _FILES_PER_SHARD = 256
 _CACHE_BYTES = 256 << 20
-"""Of decoded photos: about 1400 at 224 px. Any larger set fills it, and is decoded again in each epoch."""
+"""Room for about 1400 decoded photos at 224 px. A larger set is decoded again in each epoch."""
 _BATCHES_AHEAD = 4
 _FIRST_LOOK = 100
 """So many photos are decoded before training starts."""
@@ -68,7 +67,7 @@ class Photos:
             self._pixels(photo)
         self._require_readable()
         held = [pixels for photo in sorted(self._held) if (pixels := self._pixels(photo)) is not None]
-        self.held_out = _stack(held) if held else None
+        self.held_out = as_batch(held) if held else None
 
     def batches(self, batch: int, mine: slice, start: Position, threads: int) -> Iterator[tuple[Tensor, Position]]:
         """This worker's slice of each global batch as uint8 NCHW, with the position after that batch."""
@@ -81,7 +80,7 @@ class Photos:
                 waiting.append((futures, taken[-1][1]))
                 if len(waiting) > _BATCHES_AHEAD:
                     futures, position = waiting.popleft()
-                    yield _stack([future.result() for future in futures]), position
+                    yield as_batch([future.result() for future in futures]), position
                     self._require_readable()
 
     def _require_readable(self) -> None:
@@ -161,7 +160,7 @@ def photos_of_classes(
         raise InputError(
             f"This method learns from labelled images of its target, and the data has none of {', '.join(missing)}."
         )
-    return {index: _stack(found[index]) for index in classes}
+    return {index: as_batch(found[index]) for index in classes}
 
 
 def _mixed(shards: list[Shard], seed: int) -> list[Shard]:
@@ -171,7 +170,3 @@ def _mixed(shards: list[Shard], seed: int) -> list[Shard]:
     files = [file for shard in shards for file in shard.files]
     random.Random(f"{seed} files").shuffle(files)
     return [replace(shards[0], name=".", files=part) for part in itertools.batched(files, _FILES_PER_SHARD)]
-
-
-def _stack(photos: list[Pixels]) -> Tensor:
-    return torch.from_numpy(np.stack(photos)).permute(0, 3, 1, 2)

@@ -59,7 +59,7 @@ class Task:
     trials: list[Trial]
     """Where there are several, the one that fools the judge most is kept."""
     budget: Budget
-    """Of each trial."""
+    """What each trial may spend."""
     later: Recipe | None = None
     """For the budget that is left after a recipe's `most_steps`."""
     metrics: str | None = None

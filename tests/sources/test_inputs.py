@@ -244,6 +244,9 @@ def test_linked_folders_are_entered_once(tmp_path):
         loose(names=["00000/000000000", "00000/000000001", "00001/000010000", "00001/000010001"]),
         loose() | {"metadata.csv": "file_name,text,width\n" + rows("{}.png,a picture,{}\n")},
         {"a.parquet": parquet([None] * 4, target=LABELS)},
+        loose()
+        | {"classes.csv": "id,label\n0,tench\n1,goldfish\n2,great white shark\n", "names.txt": "0 fig\n1 ear\n"},
+        loose("images/") | {"labels/0.txt": "1 0.5 0.5 0.2 0.2\n", "id2label.json": '{"0": "fig", "1": "ear"}'},
     ],
 )
 def test_unknown_labels_stay_null(tmp_path, files):
