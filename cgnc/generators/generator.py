@@ -18,7 +18,7 @@ from cgnc.classes import Classes, ClassName, Target
 from cgnc.classifiers.probe import Fingerprint
 from cgnc.devices import batch_size, best_device, upload
 from cgnc.errors import InputError
-from cgnc.generators import architectures
+from cgnc.generators.architectures import build
 from cgnc.generators.network import ONE_PER_IMAGE, Network, per_sample
 from cgnc.tensor_files import digest, packed, unpack
 
@@ -101,9 +101,7 @@ class Generator:
         conditions = torch.eye(len(embeddings)) if description.options.get("one_hot") else embeddings
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return cls(
-                description, architectures.build(description.architecture, embeddings, conditions, description.options)
-            )
+            return cls(description, build(description.architecture, embeddings, conditions, description.options))
 
     @property
     def device(self) -> torch.device:
@@ -191,9 +189,7 @@ class Generator:
         description = Description.from_json(stored)
         with torch.random.fork_rng(devices=[]):
             # A fine-tuned one-hot network keeps its parent's width of condition.
-            network = architectures.build(
-                description.architecture, tensors["text"], tensors["conditions"], description.options
-            )
+            network = build(description.architecture, tensors["text"], tensors["conditions"], description.options)
         network.load_state_dict(tensors)
         return cls(description, network.eval())
 

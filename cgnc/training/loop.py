@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -229,9 +230,7 @@ class Training:
         state = self.state
         self.network.store_derived()
         if held_out is not None and self.rank == 0:
-            state.held_out = sum(success(self.generator, held_out, one) for one in self.surrogates) / len(
-                self.surrogates
-            )
+            state.held_out = fmean(success(self.generator, held_out, one) for one in self.surrogates)
         point = {
             "step": state.step,
             "views": self.views_seen,

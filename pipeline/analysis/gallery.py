@@ -1,6 +1,5 @@
 """The report's examples, and the image quality of a spread of samples."""
 
-import io
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from PIL import Image
 from pipeline.analysis.sql import connect, scan
 from pipeline.dataset.layout import Dataset, unit_of
 from pipeline.dataset.row_groups import images_where
-from pipeline.sources.images import Pixels
+from pipeline.sources.images import Pixels, file_bytes
 
 EXAMPLES = 12
 QUALITY_SAMPLES = 48
@@ -76,7 +75,5 @@ def shown(candidates: list[Example]) -> list[Example]:
 
 
 def _picture(pixels: Pixels) -> bytes:
-    image, buffer = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail((_SHOWN_PX, _SHOWN_PX))
-    image.save(buffer, "WEBP", lossless=True, method=0)
-    return buffer.getvalue()
+    (image := Image.fromarray(pixels)).thumbnail((_SHOWN_PX, _SHOWN_PX))
+    return file_bytes(image, "WEBP", lossless=True, method=0)

@@ -27,7 +27,8 @@ def sql(dataset: storage.Location, query: str) -> pa.Table:
 
 def query_table(opened: Dataset, query: str) -> pa.Table:
     with connect(opened) as database:
-        database.register("classes", class_table(opened))
+        names = opened.plan.class_names
+        database.register("classes", pa.table({"class": range(len(names)), "name": names}))
         database.register("generators", generator_table(opened))
         named = [table for table in SCHEMAS if table in query.lower()]
         for table, schema in SCHEMAS.items():
@@ -54,9 +55,8 @@ def connect(*datasets: Dataset, bounded: bool = False) -> duckdb.DuckDBPyConnect
         config=config | ({"memory_limit": _MEMORY_LIMIT, "preserve_insertion_order": False} if bounded else {})
     )
     database.execute("SET enable_progress_bar = false")
-    for url in {
-        dataset.url.partition("://")[0]: dataset.url for dataset in datasets if not storage.is_local(dataset.url)
-    }.values():
+    remote = {one.url.partition("://")[0]: one.url for one in datasets if not storage.is_local(one.url)}
+    for url in remote.values():
         # Read-ahead would fetch the image bytes that lie between the small columns.
         options = {"default_cache_type": "none"} if url.startswith("s3") else {}
         database.register_filesystem(storage.locate(url, **options)[0])
@@ -71,11 +71,6 @@ def scan(dataset: Dataset, table: str, names: list[str] | None = None) -> str:
     )
     # A folder named eps=8 must not overwrite the column.
     return f"read_parquet([{files}], hive_partitioning = false)"
-
-
-def class_table(dataset: Dataset) -> pa.Table:
-    names = dataset.plan.class_names
-    return pa.table({"class": range(len(names)), "name": names})
 
 
 def generator_table(dataset: Dataset) -> pa.Table:

@@ -10,6 +10,7 @@ from PIL import Image
 from pipeline.commands.run import run
 from pipeline.io import storage
 from pipeline.io.console import say
+from pipeline.sources.images import file_bytes
 
 TRAINING_PHOTOS = {
     "ihc.png": "Center for Microscopy and Molecular Imaging (CMMI), no known copyright restrictions",
@@ -68,9 +69,6 @@ def _variants(content: bytes) -> list[bytes]:
     for number, order in enumerate(itertools.permutations(image.split())):
         side = min(image.size) * 4 // (4 + number)
         left, top = (image.width - side) * (number % 2), (image.height - side) * (number % 3) // 2
-        buffer = io.BytesIO()
-        Image.merge("RGB", order).resize((256, 256), box=(left, top, left + side, top + side)).save(
-            buffer, "JPEG", quality=95
-        )
-        variants.append(buffer.getvalue())
+        part = Image.merge("RGB", order).resize((256, 256), box=(left, top, left + side, top + side))
+        variants.append(file_bytes(part, "JPEG", quality=95))
     return variants

@@ -6,6 +6,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from PIL import Image
+
 from cgnc.errors import InputError
 from pipeline.dataset.files import read_column, read_table
 from pipeline.dataset.layout import Dataset, unit_of
@@ -16,7 +18,7 @@ from pipeline.io.console import say, with_progress_bar
 from pipeline.io.hashing import short_hash
 from pipeline.io.options import configure, output_url
 from pipeline.io.shard_writer import write_index, write_shards
-from pipeline.sources.images import as_png
+from pipeline.sources.images import decode_stored, file_bytes
 from pipeline.sources.labels import class_folder
 from pipeline.sources.spool import Spool
 from schemas.configs import ExportConfig
@@ -134,12 +136,8 @@ def _member(item: Item) -> dict[str, Any]:
 
 def _write_folder(items: Iterator[Item], url: str, names: list[str]) -> int:
     def write(item: Item) -> None:
-        # timm's folder reader finds no WebP files.
-        storage.publish(
-            storage.join(url, class_folder(item[0]["label"], names), f"{item[0]['key']}.png"), as_png(item[1])
-        )
+        row, stored = item
+        png = file_bytes(Image.fromarray(decode_stored(stored)), "PNG", compress_level=1)  # timm finds no WebP files.
+        storage.publish(storage.join(url, class_folder(row["label"], names), f"{row['key']}.png"), png)
 
-    count = 0
-    while chunk := list(itertools.islice(items, 256)):
-        count += len(storage.in_parallel(write, chunk))
-    return count
+    return sum(len(storage.in_parallel(write, chunk)) for chunk in itertools.batched(items, 256))

@@ -115,14 +115,13 @@ def opened(url: str, **options: Any) -> Iterator[IO[bytes]]:
 
 
 @retrying
-def download(url: str, to: Path) -> Path:
+def local_copy(url: str, to: Path) -> Path:
+    """The file itself if it is local, or else a download of it."""
+    if is_local(url):
+        return Path(url)
     with opened(url) as source, to.open("wb") as copy:
         shutil.copyfileobj(source, copy, 1 << 23)
     return to
-
-
-def local_copy(url: str, draft: Path) -> Path:
-    return Path(url) if is_local(url) else download(url, draft)
 
 
 @contextmanager

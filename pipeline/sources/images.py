@@ -166,8 +166,11 @@ def _rgb(image: Image.Image, white: int) -> Image.Image:
 
 def encode(pixels: Pixels) -> bytes:
     """Lossless WebP at its lowest effort, which is several times faster than any PNG and as small."""
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "WEBP", lossless=True, quality=0, method=0)
+    return file_bytes(Image.fromarray(pixels), "WEBP", lossless=True, quality=0, method=0)
+
+
+def file_bytes(image: Image.Image, kind: str, **options: Any) -> bytes:
+    image.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
 
 
@@ -176,12 +179,6 @@ def as_batch(images: Iterable[Pixels]) -> Tensor:
     import torch  # Slow to import, and reading or querying does not need it.
 
     return torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2)
-
-
-def as_png(stored: bytes) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(decode_stored(stored)).save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
 
 
 def decode_stored(data: bytes) -> Pixels:

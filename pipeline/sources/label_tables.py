@@ -5,7 +5,6 @@ import posixpath
 import sys
 import unicodedata
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cgnc.errors import InputError
@@ -149,34 +148,18 @@ def _file_columns(samples: dict[str, list[str]], images: ImageIndex) -> list[str
     ]
     named = [header for header in named if header_kind(header) != Header.USUAL]
     headed = [header for header in samples if is_file_header(header)]
-    return (
-        named
-        or headed
-        or [
-            header
-            for header, cells in samples.items()
-            if header_kind(header) == Header.SILENT and any(map(images.find, cells))
-        ]
-    )
-
-
-@dataclass
-class _Matches:
-    images: set[str]
-    order: int = 0
-    """A hash of which row names which image."""
+    numbered = [header for header, cells in samples.items() if any(map(images.find, cells))]
+    return named or headed or [header for header in numbered if header_kind(header) == Header.SILENT]
 
 
 def _best_file_column(table: TableFile, candidates: list[str], images: ImageIndex) -> str:
-    matches = {header: _Matches(set()) for header in candidates}
+    lines: dict[str, dict[str, int]] = {header: {} for header in candidates}
     for line, cells in table.rows():
-        for header, own in matches.items():
-            for path in images.find(cells.get(header, ""))[:1]:
-                own.images.add(path)
-                own.order = hash((own.order, line, path))
-    evidence = {header: (len(own.images), is_file_header(header)) for header, own in matches.items()}
+        for header, own in lines.items():
+            own.update(dict.fromkeys(images.find(cells.get(header, ""))[:1], line))
+    evidence = {header: (len(own), is_file_header(header)) for header, own in lines.items()}
     best = [header for header in candidates if evidence[header] == max(evidence.values())]
-    if len({matches[header].order for header in best}) > 1:
+    if any(lines[header] != lines[best[0]] for header in best):
         raise InputError(
             f"In {table.name}, {' and '.join(map(repr, best))} both name the images, in different rows. "
             f"Delete the one that does not go with the labels. {NO_LABELS}"
