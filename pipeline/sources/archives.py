@@ -56,13 +56,22 @@ def read_archive(shard: Shard, labelling: Labelling | None, spool: Spool) -> Non
             texts[stem + suffix.lower()].append(spool.store(stem, suffix, read()))
     if names and not images:
         raise InputError(f"{shard.name} has no images. {describe_suffixes(names)}")
-    if masks := masks_among(images):
-        spool.notes.append(f"Masks were left, such as {printable(min(masks))} in {shard.name}.")
+    if masks := masks_among(images) | _further_images(images, names):
+        spool.notes.append(
+            f"Masks and other images that go with a photo were left, such as {printable(min(masks))} in {shard.name}."
+        )
         spool.entries = [entry for entry, name in zip(spool.entries, images) if name not in masks]
         images = [name for name in images if name not in masks]
     if labelling and images:
         labels = _labels(shard, images, texts, spool, labelling)
         spool.entries = [replace(entry, label=label) for entry, label in zip(spool.entries, labels)]
+
+
+def _further_images(images: list[str], names: list[str]) -> set[str]:
+    """In WebDataset, 0.jpg, 0.png and 0.normal.png are one sample, if it has other files too. The JPEG is its photo."""
+    samples = {sidecar_stem(name) for name in names if not is_image(name)}
+    jpegs = {name.rpartition(".")[0]: name for name in images if name.lower().endswith((".jpg", ".jpeg"))}
+    return {name for name in images if (key := sidecar_stem(name)) in samples and jpegs.get(key, name) != name}
 
 
 def require_small(size: int, where: str, is_sidecar: bool = True) -> None:

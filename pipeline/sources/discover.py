@@ -151,6 +151,8 @@ def _folders(
         found.notes.append(f"{len(masks):,} masks were left, such as {printable(min(masks))}.")
     if raw := [path for path in stats if path.lower().endswith(_CAMERA_RAW)]:
         found.notes.append(f"{len(raw):,} raw files were left, such as {printable(raw[0])}. Save them as JPEG or PNG.")
+    if labelling and not found.labels and (xml := [path for path in stats if path.lower().endswith(".xml")]):
+        found.notes.append(f"{printable(xml[0])} was left, as is all XML. If it has labels, list them in a CSV file.")
 
     by_folder: dict[str, list[File]] = defaultdict(list)
     for position, path in enumerate(images):

@@ -155,6 +155,8 @@ def _listed_in(table: TableFile, index: ImageIndex, labelling: Labelling) -> dic
         raise _Left("its format is not read. If it has labels, save it as CSV.")
     if not labelling.file and name.endswith((".txt", ".json")):
         if not mentions_images(table, index):
+            if re.search("label|truth|annot", posixpath.basename(name)):
+                raise _Left("its first lines name none of the images.")
             return {}
         if name.endswith(".json") and table.size > MAX_JSON_BYTES:
             raise _Left("it is too large for JSON. If it has labels, save it as CSV or JSON Lines.")

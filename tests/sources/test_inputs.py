@@ -106,6 +106,9 @@ LAYOUTS = {
         )
     },
     "masks in a shard": {"a.tar": tar_bytes(MEMBERS | {f"{n}.seg.png": PNGS[0] for n in range(4)})},
+    "several images in a sample": {
+        "a.tar": tar_bytes({n.replace("png", "jpg"): c for n, c in MEMBERS.items()} | loose(names=["1", "0.normal"]))
+    },
     "masks in a folder": MEMBERS | {"0_mask.png": PNGS[1], "masks/1.png": PNGS[0]},
     "an empty shard": {"a.tar": tar_bytes({}), "b.tar": tar_bytes(MEMBERS)},
     "zip": {"a.zip": zip_bytes({f"photos/{wnid}/x.png": png for wnid, png in zip(WNIDS, PNGS)})},
