@@ -131,7 +131,7 @@ class FinetuneConfig(SplitOptions, MaskOptions, LearningOptions):
 
 class ScoringOptions(Options):
     victims: Names | None = None
-    """The classifiers to score, or none. Default for ImageNet: ResNet-50, DenseNet-121, Inception-v3, VGG-16."""
+    """The classifiers to score, or none. For ImageNet: ResNet-50, DenseNet-121, Inception-v3, VGG-16, and in run Swin-T."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """The victims' precision. bf16 is faster where the hardware has it, and changes a few predictions."""
 
@@ -159,7 +159,7 @@ class GenerateConfig(SplitOptions, SampleOptions, ClusterOptions, OutputOptions)
     size: Size | None = None
     """Side of the stored images, in pixels. Default: the generators'."""
     seed: Seed = 0
-    """Fixes the draw of targets."""
+    """Fixes the draw of targets, and how each sample lays out its pattern."""
     unit_samples: Count = 4096
     """About how many samples go into one unit of work, and so into one file."""
     workers: Count | None = None

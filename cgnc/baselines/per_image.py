@@ -57,6 +57,7 @@ class PerImageAttack:
         eps: int = 16,
         sources: Sequence[int] | None = None,
         memo: object = None,
+        seed: int = 0,
     ) -> Tensor:
         require_pixels(images, eps)
         images = images if sources is None else images[list(sources)]

@@ -3,9 +3,9 @@
 That is most of what the paper's network learns to draw, and drawn directly it trains in minutes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from cgnc import text as clip_text
 from cgnc.devices import best_dtype, upload
+from cgnc.generators.layouts import enlarged, laid_out
 from cgnc.generators.network import ONE_PER_IMAGE, ImageIndex, Network, per_sample
 
 SCALES = (1, 2, 4)
@@ -23,6 +24,7 @@ DETAIL = {2: 8.0, 8: 16.0}
 NEIGHBOURS = 8
 BLOCK = 4
 WIDTH = 32
+_MOST_ENLARGED_TILES = 256
 _REFINER_RATE = 0.02
 _BORDER = 1 / 8
 """Classifiers make little of what lies within about this share of the image's side from its border."""
@@ -123,9 +125,15 @@ class Refiner(nn.Module):
 
 
 class FastNetwork(Network):
-    def __init__(self, text: Tensor, conditions: Tensor, size: int, one_hot: bool = False) -> None:
+    enlarged_tile: Callable[[int], Tensor]
+    """By slot. Only a frozen copy has it."""
+
+    def __init__(
+        self, text: Tensor, conditions: Tensor, size: int, one_hot: bool = False, varied: bool = False
+    ) -> None:
+        """With `varied`, each sample lays the tile out in its own way. Format 1 has one layout for all."""
         super().__init__(text, conditions, one_hot)
-        self.size = size
+        self.size, self.varied = size, varied
         # Half the image, as long as that leaves room for an object.
         self.side = -(-(size // 2 if size >= 128 else size) // BLOCK) * BLOCK
         self.bank = TileBank(text, self.side, one_hot)
@@ -153,11 +161,23 @@ class FastNetwork(Network):
         parts = [x.mul(2).sub_(1).add_(details[-1], alpha=4), *details]
         return [_blocks(part.to(self.gains.dtype)) for part in parts]
 
-    def draw(self, prepared: Sequence[Tensor], slots: Tensor, image_index: ImageIndex = ONE_PER_IMAGE) -> Tensor:
+    def draw(
+        self,
+        prepared: Sequence[Tensor],
+        slots: Tensor,
+        image_index: ImageIndex = ONE_PER_IMAGE,
+        seeds: Sequence[str] = (),
+    ) -> Tensor:
         seen, fine, coarse = prepared
-        pattern = self.tiles(slots)
-        for axis, count in ((1, seen.shape[1]), (2, seen.shape[2])):
-            pattern = torch.cat([pattern] * -(-count * BLOCK // self.side), axis).narrow(axis, 0, count)
+        rows, columns = seen.shape[1:3]
+        if self.varied and seeds:
+            ys, xs = _block_places(rows, columns, seen.device)
+            laid = [laid_out(self.enlarged_tile(slot), seed, ys, xs) for slot, seed in zip(slots.tolist(), seeds)]
+            pattern = torch.stack(laid).flatten(3)
+        else:
+            pattern = self.tiles(slots)
+            for axis, count in ((1, rows), (2, columns)):
+                pattern = torch.cat([pattern] * -(-count * BLOCK // self.side), axis).narrow(axis, 0, count)
         gains = self.gains.repeat(1, BLOCK**2)
         drawn = pattern - per_sample((gains[0] * fine).addcmul_(gains[1], coarse), image_index)
         condition = self.condition(slots).to(pattern.dtype)
@@ -180,9 +200,14 @@ class FastNetwork(Network):
         dtype, bank = best_dtype(device := self.text.device), self.bank
         network.refiner.to(dtype, memory_format=torch.channels_last)
         network.gains.data = network.gains.data.to(dtype)
+
+        def placed(slot: int) -> Tensor:
+            return bank.placed(upload(torch.tensor([slot]), device)).detach()
+
         # The closure must not refer to `network`: that would be a reference cycle, and its memory is freed late.
-        tile = cache(lambda slot: _blocks(bank.placed(upload(torch.tensor([slot]), device))).detach().to(dtype))
+        tile = cache(lambda slot: _blocks(placed(slot)).to(dtype))
         network.tiles = lambda slots: torch.cat([*map(tile, slots.tolist())])
+        network.enlarged_tile = lru_cache(_MOST_ENLARGED_TILES)(lambda slot: enlarged(placed(slot)[0]).to(dtype))
         return network
 
     def for_slot(self, slot: int) -> Network:
@@ -198,7 +223,7 @@ class FastNetwork(Network):
 
     def _with_tile(self, text: Tensor, condition: Tensor, entry: Tensor) -> "FastNetwork":
         with torch.random.fork_rng(devices=[]):
-            network = FastNetwork(text, condition, self.size, self.one_hot)
+            network = FastNetwork(text, condition, self.size, self.one_hot, self.varied)
         own = {name: tensor for name, tensor in self.state_dict().items() if name.startswith(("gains", "refiner"))}
         network.load_state_dict(own | {"bank.entries": entry}, strict=False)
         return network.to(text.device)
@@ -211,6 +236,13 @@ def _rolled(tiles: Tensor, shifts: Tensor) -> Tensor:
 def _blocks(pixels: Tensor) -> Tensor:
     """[N, 3, H, W] to [N, H/4, W/4, 48], in the order that makes the way back to interleaved pixels cheap."""
     return pixels.unflatten(3, (-1, BLOCK)).unflatten(2, (-1, BLOCK)).permute(0, 2, 4, 3, 5, 1).flatten(3)
+
+
+def _block_places(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The y and the x of each pixel, in the order of `_blocks`: [rows, 1, 16] and [1, columns, 16]."""
+    inside = torch.arange(BLOCK**2, dtype=torch.int32, device=device)
+    ys, xs = (BLOCK * torch.arange(count, dtype=torch.int32, device=device) for count in (rows, columns))
+    return ys[:, None, None] + inside // BLOCK, xs[None, :, None] + inside % BLOCK
 
 
 def _pixels(blocks: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from cgnc.classifiers.probe import Fingerprint
 from cgnc.devices import batch_size, best_device, upload
 from cgnc.errors import InputError
 from cgnc.generators.architectures import build
+from cgnc.generators.layouts import layout_seeds
 from cgnc.generators.network import ONE_PER_IMAGE, Network, per_sample
 from cgnc.tensor_files import digest, packed, unpack
 
@@ -119,13 +120,15 @@ class Generator:
         eps: int | None = None,
         sources: Sequence[int] | None = None,
         memo: dict[Any, Sequence[Tensor]] | None = None,
+        seed: int = 0,
     ) -> Tensor:
         """Adversarial images, each within `eps` grey levels of its source.
 
         `images` is uint8 [N, 3, H, W], and so is the result, on the same device. `targets` is one class, or one
         per image: an index, a WordNet id or a name. With `sources`, sample i is made from `images[sources[i]]`,
         and neighbouring samples of one image share work. So do calls that get the same `images` and one `memo`,
-        an empty dict at first, also when they are calls of different generators.
+        an empty dict at first, also when they are calls of different generators. The same image, target and
+        `seed` give the same sample, and another seed gives another.
 
             adversarial = generator.perturb(images, "sea lion")
         """
@@ -135,13 +138,14 @@ class Generator:
         slots = self._slots(targets, len(rows))
         result = images.new_empty((len(rows), *images.shape[2:], 3)).permute(0, 3, 1, 2)
         batch = self.batch_size(images)
+        seeds = layout_seeds(images, rows.tolist(), [self.description.targets[slot] for slot in slots.tolist()], seed)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for start in range(0, len(rows), batch):
                 part = slice(start, start + batch)
                 distinct, inverse = rows[part].unique_consecutive(return_inverse=True)
                 pixels = upload(torch.cat([images[row : row + 1] for row in distinct.tolist()]), self.device)
                 image_index = ONE_PER_IMAGE if len(distinct) == len(inverse) else upload(inverse, self.device)
-                delta = self._frozen.draw(self._prepared(pixels, distinct, memo), slots[part], image_index)
+                delta = self._frozen.draw(self._prepared(pixels, distinct, memo), slots[part], image_index, seeds[part])
                 result[part] = bounded(
                     per_sample(pixels, image_index), delta[..., : images.shape[2], : images.shape[3]].mul_(eps), eps
                 )

@@ -51,8 +51,17 @@ class Network(nn.Module):
         """What is derived from each image with no weights, and so is the same for all networks of one architecture."""
         return [images]
 
-    def draw(self, prepared: Sequence[Tensor], slots: Tensor, image_index: ImageIndex = ONE_PER_IMAGE) -> Tensor:
-        """The rest of `forward`. The result may reach past the images' right and bottom edges."""
+    def draw(
+        self,
+        prepared: Sequence[Tensor],
+        slots: Tensor,
+        image_index: ImageIndex = ONE_PER_IMAGE,
+        seeds: Sequence[str] = (),
+    ) -> Tensor:
+        """The rest of `forward`. The result may reach past the images' right and bottom edges.
+
+        A network whose samples vary draws that from `seeds`, which has one for each sample.
+        """
         return self(prepared[0], slots, image_index)
 
     def store_derived(self) -> None:

@@ -31,5 +31,6 @@ class RandomPerturbation:
         best, slots = draws.max(1)
         chosen = (torch.rand(len(images), generator=self.random) < self.share) & (best >= 0)
         result = images.clone()
-        result[chosen] = self.generator.perturb(images[chosen], targets[slots[chosen]], self.eps)
+        seed = int(torch.randint(2**31, (), generator=self.random))
+        result[chosen] = self.generator.perturb(images[chosen], targets[slots[chosen]], self.eps, seed=seed)
         return result

@@ -157,14 +157,14 @@ _FAST_MFT = replace(
     softness=0.33,
     most_steps=0,
 )
-_FAST_PRESET = Preset("fast", _FAST, _FAST_MFT, Budget(seconds=600), Budget(steps=500))
+_FAST_PRESET = Preset("fast", _FAST, _FAST_MFT, Budget(seconds=600), Budget(steps=500), {"varied": True})
 _ONE_VIEW = Recipe(views=("centre",))
 
 PRESETS = {
     "fast": _FAST_PRESET,
     "paper": Preset("paper"),
     # Ablations.
-    "fast-one-hot": replace(_FAST_PRESET, options={"one_hot": True}),
+    "fast-one-hot": replace(_FAST_PRESET, options={"varied": True, "one_hot": True}),
     "paper-no-attention": Preset("paper", options={"attention": False}),
     "paper-one-hot": Preset("paper", options={"attention": False, "one_hot": True}),
     # Baselines.

@@ -10,6 +10,7 @@ from PIL import Image
 from pipeline.commands.run import run
 from pipeline.io import storage
 from pipeline.io.console import say
+from pipeline.models.checked import DEFAULT_TRANSFORMER
 from pipeline.sources.images import file_bytes
 
 TRAINING_PHOTOS = {
@@ -32,7 +33,7 @@ SCORED_PHOTOS = {
 SETTINGS = {
     "targets": "barometer,combination lock,swing,rock python",
     "surrogates": "resnet18.tv_in1k",
-    "victims": "resnet18.tv_in1k,resnet50.tv_in1k,densenet121.tv_in1k",
+    "victims": f"resnet18.tv_in1k,resnet50.tv_in1k,densenet121.tv_in1k,{DEFAULT_TRANSFORMER}",
     "minutes": 1.75,
 }
 

@@ -10,7 +10,14 @@ from pipeline.io import folders, storage
 from pipeline.io.console import say
 from pipeline.io.options import configure, output_url
 from pipeline.models.accuracy import Exam
-from pipeline.models.checked import DEFAULT_SURROGATE, DEFAULT_VICTIMS, Demands, check_victims, job_surrogates
+from pipeline.models.checked import (
+    DEFAULT_SURROGATE,
+    DEFAULT_TRANSFORMER,
+    DEFAULT_VICTIMS,
+    Demands,
+    check_victims,
+    job_surrogates,
+)
 from pipeline.runtime.connection import Connection
 from pipeline.sources.discover import Shard, Split, discover
 from pipeline.sources.labels import labelling
@@ -37,7 +44,7 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
     # What the later stages would refuse is refused now, not after the training.
     named = config.surrogates or [DEFAULT_SURROGATE]
     surrogates, classes, targets, size = job_surrogates(named, config.targets, config.size)
-    victims = config.victims or [*named, *(DEFAULT_VICTIMS if classes.is_imagenet else [])]
+    victims = config.victims or [*named, *([*DEFAULT_VICTIMS, DEFAULT_TRANSFORMER] if classes.is_imagenet else [])]
     labels = labelling(classes, config)
     shards = discover(eval_data, labels, eval_split).shards
     demands = Demands(classes, size, targets, tuple(prompts_by_index(classes, config.prompts).items()))

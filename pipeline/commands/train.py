@@ -32,8 +32,14 @@ class Planned(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """A fingerprint's last digits depend on the machine. `format` is that of this record."""
-        own = {"format": 1, "fingerprints": None, "other_prompts": self.description.other_prompts or None}
+        """Without what has no part in training. `format` is that of this record."""
+        options = {name: value for name, value in self.description.options.items() if name != "varied"}
+        own = {
+            "format": 1,
+            "options": options,
+            "fingerprints": None,
+            "other_prompts": self.description.other_prompts or None,
+        }
         return self.description.to_json() | own | {"data": self.task.setup.data_settings}
 
 

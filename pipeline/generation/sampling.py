@@ -105,7 +105,7 @@ class Sampler:
             generator, targets = self.loaded[record.name], [wanted[number].target for number in numbers]
             # A GPU takes one batch at a time, which bounds its memory. The other threads encode meanwhile.
             with self._gpu if generator.device.type == "cuda" else nullcontext():
-                made = generator.perturb(images, targets, record.eps, rows, memo)
+                made = generator.perturb(images, targets, record.eps, rows, memo, self.settings["seed"])
             return [
                 _Made(number, encode(pixels), *distortion(clean[row], pixels))
                 for number, row, pixels in zip(numbers, rows, made.permute(0, 2, 3, 1).contiguous().numpy())

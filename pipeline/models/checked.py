@@ -20,6 +20,8 @@ from schemas.manifest import VictimRecord
 
 DEFAULT_SURROGATE = "resnet50.tv_in1k"
 DEFAULT_VICTIMS = [DEFAULT_SURROGATE, "densenet121.tv_in1k", "inception_v3.tv_in1k", "vgg16.tv_in1k"]
+DEFAULT_TRANSFORMER = "swin_tiny_patch4_window7_224.ms_in1k"
+"""`run` adds it to the default victims: transformers are fooled far less, and are what people deploy."""
 _HASH_OF_NO_WEIGHTS = digest({})
 
 

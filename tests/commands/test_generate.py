@@ -43,7 +43,7 @@ from tests.support import (
     write,
     write_shards,
 )
-from tests.untrained import TARGETS
+from tests.untrained import TARGETS, random_generator
 
 
 def plain_timm(name, images):
@@ -240,6 +240,17 @@ def test_a_sampler_loads_each_generator_once_for_all_its_units(dataset, options)
             unit = Unit(name, [], images=[(SimpleNamespace(**key), b"") for key in keys])
             made += [one for chunk in sampler.chunks(unit, sources) for one in chunk["sample_id"]]
     assert len(made) == 38 and [load.call_count for load in loaders.values()] == [1, 1]
+
+
+def test_varied_samples_follow_from_the_seed_and_not_from_the_units(in_process, inputs, tmp_path):
+    random_generator(32, options={"size": 32, "varied": True}).save(file := tmp_path / "varied.safetensors")
+
+    def made(name, **options):
+        pipeline.generate(inputs / "shards", tmp_path / name, generator=file, victims="none", **options)
+        return stacked(table(tmp_path / name, "samples")).int()
+
+    first = made("first")
+    assert (first - made("small units", unit_samples=3)).abs().max() <= 1 < (first - made("other", seed=1)).abs().max()
 
 
 def test_a_dry_run_plans_and_writes_nothing(inputs, options, tmp_path):

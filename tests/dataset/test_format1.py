@@ -43,6 +43,14 @@ def test_the_generators_keep_their_hashes_and_make_the_stored_samples(run):
         assert (np.abs(made.permute(1, 2, 0).int().numpy() - pixels(row["image"])) <= 1).mean() >= 0.99
 
 
+def test_the_command_that_made_the_run_finds_nothing_left_to_do(run):
+    shards, before = run.parent / "shards", contents(run / "dataset")
+    pipeline.run(
+        shards, run, eval_data=shards, surrogates=RESNET, victims=RESNET, size=32, steps=40, targets="sea lion,fig"
+    )
+    assert contents(run / "dataset") == before
+
+
 def test_a_new_shard_extends_the_dataset_and_leaves_its_files(in_process, run):
     stored = {path: path.read_bytes() for path in run.rglob("*.parquet")}
     shards = write_shards(run.parent / "shards", shards=1, each=1, first=2)
