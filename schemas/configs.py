@@ -131,7 +131,8 @@ class FinetuneConfig(SplitOptions, MaskOptions, LearningOptions):
 
 class ScoringOptions(Options):
     victims: Names | None = None
-    """The classifiers to score, or none. For ImageNet: ResNet-50, DenseNet-121, Inception-v3, VGG-16, and in run Swin-T."""
+    """The classifiers to score, or none. Default for ImageNet: ResNet-50, DenseNet-121, Inception-v3 and VGG-16.
+    run adds Swin-T."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """The victims' precision. bf16 is faster where the hardware has it, and changes a few predictions."""
 

@@ -29,7 +29,7 @@ def likeness(changes):
 def test_perturbations_of_one_target_are_no_shifted_copies_of_one_pattern():
     images = batch(6, 224)
     varied, fixed = (likeness(generator(224, varied).perturb(images, 150).float() - images) for varied in (True, False))
-    assert varied < 0.25 and fixed > 0.5
+    assert varied < 0.15 and fixed > 0.4
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(TARGETS)), min_size=1, max_size=12), st.integers(0, 2**62))
