@@ -68,6 +68,13 @@ def _url(location: str, listed_name: str = "") -> str:
     return storage.join(url, os.fsdecode(unquote_to_bytes(listed_name))) if listed_name else url
 
 
+def _may_exist(url: str) -> bool:
+    try:
+        return storage.exists(url)
+    except Exception:  # It is on storage that this job cannot reach.
+        return True
+
+
 class _Matcher:
     def __init__(self, dataset: Dataset, known: list[InputRecord], labelling: Labelling | None) -> None:
         self.dataset, self.labelling = dataset, labelling
@@ -102,16 +109,21 @@ class _Matcher:
             name = names.get(location) or _free_name(shard, taken)
             taken.add(name)
             before = self.known[name] if location in names else []
+            if before and before[0].location and self._files_of(name) > {*map(_listed_name, shard.files)}:
+                location = before[0].location if _may_exist(_url(before[0].location)) else location  # A part of a copy.
             own_inputs, left = self._parts(replace(shard, name=name), location, before)
             inputs += own_inputs
             others += left
         return Matched(_with_scopes(inputs, others), sorted(others, key=lambda one: (one.name, one.part)), self.notes)
 
+    def _files_of(self, name: str) -> set[str]:
+        return {file for record in self.known[name] for file in record.files or ()}
+
     def _is_void(self, record: InputRecord, missing_file: str = "") -> bool:
         """Whether it was never read and never can be, as when the user deleted a broken shard."""
         if (record.name, record.part) in self.read:
             return False
-        return not (record.location and storage.exists(_url(record.location, missing_file)))
+        return not (record.location and _may_exist(_url(record.location, missing_file)))
 
     def _parts(self, shard: Shard, location: str, before: list[InputRecord]) -> tuple[list[Input], list[InputRecord]]:
         """Deal a folder's files to the parts that have them, and the new ones to new parts. An archive is one part."""
@@ -202,6 +214,9 @@ class _Matcher:
         first = self.known[name][0]
         if first.location is None and (shard.name, shard.stamp) == (name, first.stamp):
             return True
+        ours, theirs = {*map(_listed_name, shard.files)}, self._files_of(name)
+        if ours - theirs and theirs - ours and first.location and _may_exist(_url(first.location)):
+            return False  # Two folders that each have photos of their own, whatever they share.
         stored = self._stored_keys(name)
         try:
             if not stored:  # Its job ended before it wrote a row.
@@ -210,9 +225,9 @@ class _Matcher:
                 return record is not None and record.digest == read_shard(renamed, self.labelling).digest()
             for own_key, content in itertools.islice(self._shared(shard, stored), _WITNESSES):
                 unit, key = stored[own_key]
-                theirs = images_where(self.dataset, "sources", [unit], "key", {key})[key]
+                pixels = images_where(self.dataset, "sources", [unit], "key", {key})[key]
                 # Another version of a decoder may round differently.
-                if np.abs(decode(content, len(theirs)).astype(int) - theirs).max() <= 2:
+                if np.abs(decode(content, len(pixels)).astype(int) - pixels).max() <= 2:
                     return True
         except InputError, UnreadableImage:
             return False

@@ -128,6 +128,16 @@ def test_true_copies_in_one_command_are_all_kept_under_ids_of_their_own(home, tm
         assert len(set(ids(tmp_path / "out"))) == 3 and pipeline.verify(tmp_path / "out") == []
 
 
+@pytest.mark.parametrize(("second", "alone"), [("a", 2), ("abc", 3), ("ac", 4)])
+def test_folders_that_share_a_photo_never_give_more_rows_than_they_have_files(home, tmp_path, second, alone):
+    for folder, names in {"first": "ab", "second": second}.items():
+        for name in names:
+            write(tmp_path / folder / f"{name}.bmp", BITMAPS["abc".index(name)])
+    commands = (["first"], ["second"], ["first", "second"])
+    counts = [generate(home, [tmp_path / one for one in data], tmp_path / "out")["sources"] for data in commands]
+    assert counts == [2, alone, 2 + len(second)] and pipeline.verify(tmp_path / "out") == []
+
+
 def test_a_broken_shard_is_a_gap_until_it_is_repaired_or_deleted(home, tmp_path):
     shards = shutil.copytree(home / "shards/x", tmp_path / "in")
     write(shards / "2.tar", b"<html>")
