@@ -37,21 +37,24 @@ def cgnc(*arguments, memory=False, **options):
     return Cost(time.perf_counter() - start, peak / 2**30)
 
 
-def write_shards(folder, photos, per_shard=1250):
-    """JPEG crops of real photos, 341 by 256 px like ImageNet's in shards."""
+def write_shards(folder, photos, per_shard=1250, labeller=None):
+    """JPEG crops of real photos, 341 by 256 px like ImageNet's in shards.
+
+    Without a `labeller` of JPEG bytes, each has a class that is among no benchmark's targets, so that it gets them
+    all. That is not its true class, so a job with victims then needs --labels none.
+    """
     draw, crops = random.Random(0), []
     for name in ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg") * 16:
         image, buffer = Image.open(str(files("skimage") / "data" / name)).convert("RGB"), io.BytesIO()
         left, top = draw.randrange(image.width - 341), draw.randrange(image.height - 256)
         image.crop((left, top, left + 341, top + 256)).save(buffer, "JPEG", quality=90)
         crops.append(buffer.getvalue())
+    labelled = [{"jpg": crop, "cls": b"%d" % (labeller(crop) if labeller else 999)} for crop in crops]
     folder.mkdir(parents=True)
     for first in range(0, photos, per_shard):
         with tarfile.open(folder / f"{first:08d}.tar", "w") as tar:
             for number in range(first, min(first + per_shard, photos)):
-                # A label that is among no benchmark's targets, so that every photo gets them all.
-                # It is not the photos' class, so a job with victims needs --labels none.
-                for suffix, content in {"jpg": crops[number % len(crops)], "cls": b"999"}.items():
+                for suffix, content in labelled[number % len(crops)].items():
                     member = tarfile.TarInfo(f"{number}.{suffix}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))

@@ -10,6 +10,9 @@ import torch
 import cgnc
 import pipeline
 from benchmarks import commands
+from cgnc.classifiers.classifier import Classifier
+from cgnc.classifiers.loading import ModelSpec
+from pipeline.sources.images import as_batch, decode
 from tests.support import authors_checkpoint
 
 PHOTOS = (10, 1000)
@@ -62,8 +65,13 @@ def main():
         folder = Path(scratch)
         (tiny := folder / "tiny.toml").write_text('model = "resnet18.tv_in1k"\nsize = 32')
         torch.save(authors_checkpoint(), folder / "authors.pth")
+        victim = Classifier(ModelSpec("resnet18.tv_in1k", size=32))
+
+        def labeller(jpeg):
+            return victim.score(as_batch([decode(jpeg, 224)])).prediction.item()
+
         for photos in PHOTOS:
-            data = commands.write_shards(folder / str(photos), photos)
+            data = commands.write_shards(folder / str(photos), photos, labeller=labeller)
             shell, python = (calls(data, folder / name, tiny) for name in ("shell", "python"))
             print(f"{photos} photos: seconds as a command, and from Python")
             for name, (arguments, options) in shell.items():
