@@ -50,7 +50,12 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
         check_surrogates(config.surrogates, demands) if config.surrogates else _parents_surrogates(parent_url, own)
     )
     setup = planning.plan_setup(
-        data, config, recipe, surrogates, demands, planning.check_judge(config, surrogates, demands)
+        planning.TrainingData(data),
+        config,
+        recipe,
+        surrogates,
+        demands,
+        planning.check_judge(config, surrogates, demands),
     )
     whole = Budget.from_options(config.steps, config.minutes) or preset.finetune_budget
     settings = {

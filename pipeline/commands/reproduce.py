@@ -29,6 +29,7 @@ from pipeline.runtime.connection import Connection
 from pipeline.sources.discover import discover
 from pipeline.sources.labels import Labelling, labelling
 from pipeline.sources.stream import photos_of_classes
+from pipeline.training.planning import TrainingData
 from schemas.configs import ReproduceConfig, TrainConfig
 
 _PAPERS_PHOTOS = 1000
@@ -92,7 +93,8 @@ def reproduce(table: str, out: storage.Location | None = None, **options: Any) -
             if not gaps[row.name, name]
         }
         distinct = {one.out: one for own in trainings.values() for one in own}
-        train_planned([plan_training(config.data, one) for one in distinct.values()], url, config)
+        photos = TrainingData(config.data)
+        train_planned([plan_training(photos, one) for one in distinct.values()], url, config)
         for row, name, targets in jobs:
             found: dict[tuple[str, str], dict[str, Any]] = {}
             cost: dict[str, float | None] = {"training_seconds": None, "seconds_per_sample": None}

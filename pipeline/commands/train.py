@@ -20,7 +20,14 @@ from pipeline.runtime.trainers import run_tasks
 from pipeline.sources.labels import Labelling
 from pipeline.sources.listing import Data
 from pipeline.sources.stream import check_shards, photos_of_classes
-from pipeline.training.planning import changed_recipe, plan_setup, preset_named, prompts_by_index, warn_if_stuck
+from pipeline.training.planning import (
+    TrainingData,
+    changed_recipe,
+    plan_setup,
+    preset_named,
+    prompts_by_index,
+    warn_if_stuck,
+)
 from pipeline.training.tasks import Task, Trial
 from schemas.configs import ClusterOptions, TrainConfig
 
@@ -46,7 +53,7 @@ class Planned(NamedTuple):
 def train(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
     """Write `out`/generator.safetensors and its curve, metrics.jsonl. A rerun goes on from the last checkpoint."""
     config = configure(TrainConfig, options | {"out": out})
-    url, description, task = planned = plan_training(data, config)
+    url, description, task = planned = plan_training(TrainingData(data), config)
     if config.dry_run:
         say_notes(task.setup.notes)
         return {
@@ -69,7 +76,7 @@ def train(data: Data, out: storage.Location | None = None, **options: Any) -> di
     }
 
 
-def plan_training(data: Data, config: TrainConfig) -> Planned:
+def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
     out, preset = output_url(config), preset_named(config.preset)
     recipe = changed_recipe(preset.train, config.recipe)
     later = recipe.followed_by(changed_recipe(preset.finetune, config.recipe))
@@ -81,7 +88,7 @@ def plan_training(data: Data, config: TrainConfig) -> Planned:
             f"The preset {config.preset} trains one generator per target. Give one, such as --targets {indices[0]}."
         )
     prompts = prompts_by_index(classes, config.prompts)
-    setup = plan_setup(data, config, recipe, surrogates, Demands(classes, size, indices, tuple(prompts.items())))
+    setup = plan_setup(photos, config, recipe, surrogates, Demands(classes, size, indices, tuple(prompts.items())))
     is_papers = preset.architecture == "paper" and classes.is_imagenet
     targets = [
         classes.target(index, prompts.get(index, text.authors_prompt(index) if is_papers else None))

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from cgnc.classes import Classes
@@ -12,10 +13,10 @@ from pipeline.io.console import say
 from pipeline.io.options import validated
 from pipeline.models.accuracy import Exam
 from pipeline.models.checked import CheckedModel, Demands, check_surrogates, check_victims, identities
-from pipeline.sources.discover import discover
+from pipeline.sources.discover import Sources, Split, discover
 from pipeline.sources.labels import Labelling
 from pipeline.sources.listing import Data
-from pipeline.sources.preview import describe_preview, preview
+from pipeline.sources.preview import Preview, describe_preview, preview
 from pipeline.training.tasks import Setup
 from schemas.configs import FinetuneConfig, MaskOptions, TrainConfig
 
@@ -41,8 +42,23 @@ def prompts_by_index(classes: Classes, prompts: dict[str, str]) -> dict[int, str
     return {classes.find(name): prompt for name, prompt in prompts.items()}
 
 
+class TrainingData:
+    """DATA, listed and looked at once for all the generators that train on it."""
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+        self.survey = cache(self._survey)
+
+    def _survey(self, classes: Classes, split: Split, needs_labels: bool) -> tuple[Sources, Preview]:
+        labelling = Labelling(classes)
+        sources, seen = discover(self.data, labelling if needs_labels else None, split), preview([], None)
+        with suppress(InputError):
+            seen = preview((sources if needs_labels else discover(self.data, labelling, split)).shards, labelling)
+        return sources, seen
+
+
 def plan_setup(
-    data: Data,
+    photos: TrainingData,
     config: TrainConfig | FinetuneConfig,
     recipe: Recipe,
     surrogates: list[CheckedModel],
@@ -52,12 +68,8 @@ def plan_setup(
     """Training needs no labels. Where the photos have some, they show whether a user's surrogate is set up right."""
     size = demands.size
     assert demands.classes and size
-    labelling = Labelling(demands.classes)
-    shards, notes = discover(data, labelling if recipe.loss == "distribution" else None, config.split)
-    seen = preview([], None)
-    with suppress(InputError):
-        seen = preview(discover(data, labelling, config.split).shards, labelling)
-    notes.append(f"{describe_preview(seen) if seen.origins else 'No labels were read.'} Training needs none.")
+    (shards, notes), seen = photos.survey(demands.classes, config.split, recipe.loss == "distribution")
+    notes = [*notes, f"{describe_preview(seen) if seen.origins else 'No labels were read.'} Training needs none."]
     demands = demands._replace(exam=Exam(seen.photos, labels_matter=False))
     for model in surrogates:
         model.require_targets(demands.targets)
