@@ -38,9 +38,17 @@ Data = Annotated[
     list[str], Parameter(name="DATA", help="Shards, a folder of images, or Parquet: a path, URL, glob or brace range.")
 ]
 Dataset = Annotated[str, Parameter(name="DATASET", help="The folder that generate or run wrote.")]
+Models = Annotated[
+    list[str], Parameter(name="MODEL", help="timm names, transformers:ORG/REPO, or .onnx, .pt2 or .toml files.")
+]
 Out = Annotated[str, Parameter(help="Where to write: a path or a URL. The same command again resumes it.")]
 Config = Annotated[str | None, Parameter(help="A TOML file with any of these options. Flags win over it.")]
-_ORDER_IN_HELP = "demo run train finetune generate evaluate stats sql report export verify status pack import reproduce"
+_ORDER_IN_HELP = """demo audit run train finetune generate evaluate stats sql report export
+    describe verify status pack import reproduce"""
+_GATE_FAILURES = {
+    "failed": ("A transfer success is above --fail-above.", 3),
+    "inconclusive": ("The audit is inconclusive, so it cannot pass --fail-above.", 4),
+}
 _stopped_by = signal.SIGINT
 
 
@@ -76,7 +84,7 @@ def stats(
         print("No rows: no victim has been scored (see evaluate), or the filters leave none.", file=sys.stderr)
     elif settings.format == "table" and not settings.compare:
         print(
-            "\nsuccess (95% interval: low, high), top5 and fooling are shares of samples; clean_accuracy, of labelled."
+            "\nsuccess (95% interval: low, high), top5 and fooling are shares of samples; the accuracies, of labelled."
         )
         if settings.exclude_already_target:
             print(
@@ -98,6 +106,11 @@ def sql(
     from pipeline.analysis.formats import render
 
     print(render(pipeline.sql(dataset, query), _configured(configs.SqlConfig, options, config).format))
+
+
+def describe(generator: str, /, *, verbose: Verbose = False) -> None:
+    """Show a generator's targets, bound, surrogates and training. GENERATOR is its file, or a folder that has one."""
+    _show(pipeline.describe(generator))
 
 
 def verify(dataset: Dataset, /, *, verbose: Verbose = False) -> None:
@@ -176,6 +189,25 @@ def _show_run(result: dict[str, Any]) -> None:
     _show(result)
 
 
+def _show_audit(result: dict[str, Any]) -> None:
+    if "report" not in result:  # A dry run has none.
+        _show(result)
+        return
+    import pyarrow as pa
+
+    from pipeline.io.escaping import one_line
+
+    rows = result["rows"]
+    _show_table(pa.table({name: [row.get(name) for row in rows] for name in max(rows, key=len)}), "table")
+    for victim, sentences in result["verdicts"].items():
+        print(f"\n{one_line(victim)}", *(f"  {one_line(sentence)}" for sentence in sentences), sep="\n")
+    print(f"\nReport: {result['report']}")
+    if result["gate"] in _GATE_FAILURES:
+        message, code = _GATE_FAILURES[result["gate"]]
+        print(f"cgnc: {message}", file=sys.stderr)
+        sys.exit(code)
+
+
 def _terminate(*_: object) -> None:
     """End as on Ctrl-C, so that workers are stopped and temporary folders removed."""
     global _stopped_by
@@ -186,6 +218,7 @@ def _terminate(*_: object) -> None:
 
 
 app.command(demo)
+_add_command("audit", "Find out how easily your own models are fooled.", Models, configs.AuditConfig, _show_audit)
 _add_command("run", "Train, fine-tune, generate and report.", Data, configs.RunConfig, _show_run)
 _add_command("train", "Train one generator for many targets.", Data, configs.TrainConfig, _show)
 _add_command("finetune", "Fine-tune one generator per class, with masks (MFT).", Data, configs.FinetuneConfig, _show)
@@ -202,7 +235,7 @@ _add_command(
     _show,
     "import_checkpoint",
 )
-for _function in (stats, sql, verify, status, reproduce):
+for _function in (stats, sql, describe, verify, status, reproduce):
     app.command(_function)
 for _place, _name in enumerate(_ORDER_IN_HELP.split()):
     app[_name].sort_key = _place

@@ -12,7 +12,18 @@ from typing import Any
 # Imported on first use: asking a question must not pay for torch or Ray.
 _MODULES = {
     name: f"commands.{name}"
-    for name in ("demo", "run", "train", "finetune", "generate", "evaluate", "import_checkpoint", "pack", "reproduce")
+    for name in (
+        "demo",
+        "audit",
+        "run",
+        "train",
+        "finetune",
+        "generate",
+        "evaluate",
+        "import_checkpoint",
+        "pack",
+        "reproduce",
+    )
 } | {
     "stats": "analysis.stats",
     "sql": "analysis.sql",
@@ -21,6 +32,7 @@ _MODULES = {
     "verify": "dataset.verify",
     "AdversarialDataset": "dataset.torch_dataset",
     "status": "io.status",
+    "describe": "models.generators",
     "load_generator": "models.generators",
 }
 __all__ = list(_MODULES)

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _listed(value: Any) -> Any:
@@ -26,12 +26,20 @@ def _split_targets(value: Any) -> Any:
     return _split([item if isinstance(item, str) else f"#{item}" for item in items])
 
 
+def _split_numbers(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple | range) else [value]
+    return [part for item in items for part in (_split(item) if isinstance(item, str) else [item])]
+
+
 Paths = Annotated[list[str], BeforeValidator(_listed)]
 Names = Annotated[list[str], BeforeValidator(_split), Field(min_length=1)]
 Targets = Annotated[list[str], BeforeValidator(_split_targets), Field(min_length=1)]
 TableFormat = Literal["table", "csv", "json", "markdown", "latex"]
 Count = Annotated[int, Field(gt=0)]
 Eps = Annotated[int, Field(ge=1, le=255)]
+Bounds = Annotated[
+    list[Eps], BeforeValidator(_split_numbers), AfterValidator(lambda bounds: sorted(set(bounds))), Field(min_length=1)
+]
 Size = Annotated[int, Field(ge=16, le=2048)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -75,15 +83,24 @@ class LabelOptions(Options):
     """The number that the input gives to the first class, 0 or 1, where that is ambiguous."""
 
 
-class LearningOptions(ClusterOptions, OutputOptions):
-    targets: Targets | None = None
-    """N8, C20, C50, C100, C200, all, or indices, WordNet ids or names, separated by commas."""
-    surrogates: Names | None = None
-    """The classifiers to train against. Default: resnet50.tv_in1k, or the parent's when fine-tuning."""
+class BudgetOptions(Options):
     steps: Count | None = None
     """Optimiser steps. When fine-tuning, for each class."""
     minutes: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Training time of the whole command. The schedule is fitted to it."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.steps and self.minutes:
+            raise ValueError("give steps or minutes, not both")
+        return self
+
+
+class LearningOptions(BudgetOptions, ClusterOptions, OutputOptions):
+    targets: Targets | None = None
+    """N8, C20, C50, C100, C200, all, or indices, WordNet ids or names, separated by commas."""
+    surrogates: Names | None = None
+    """The classifiers to train against. Default: resnet50.tv_in1k, or the parent's when fine-tuning."""
     seed: Seed = 0
     """Fixes the initial weights, the order of the photos and their views."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 15
@@ -92,12 +109,6 @@ class LearningOptions(ClusterOptions, OutputOptions):
     """CLIP prompts by class, in place of "a photo of a NAME"."""
     recipe: dict[str, Any] = {}
     """Fields of the preset's recipe to change. See docs/training.md."""
-
-    @model_validator(mode="after")
-    def _one_budget(self) -> Self:
-        if self.steps and self.minutes:
-            raise ValueError("give steps or minutes, not both")
-        return self
 
 
 class NewGeneratorOptions(LearningOptions):
@@ -147,16 +158,18 @@ class SampleOptions(LabelOptions, ScoringOptions):
 class GenerateConfig(SplitOptions, SampleOptions, ClusterOptions, OutputOptions):
     generator: Paths = []
     """A generator file, or a folder that train or finetune wrote. Repeat it for more."""
-    method: Literal["mim", "dim", "logit"] | None = None
+    method: Literal["mim", "dim", "logit", "pgd", "noise"] | None = None
     """A per-image attack on the surrogates, in place of a generator."""
+    refine: Annotated[int, Field(ge=0, le=1000)] = 0
+    """Gradient steps on the surrogates for each of a generator's samples. Slower, and stronger. Try 10."""
     surrogates: Names | None = None
-    """The classifiers that a per-image attack uses. Default: resnet50.tv_in1k."""
+    """The classifiers that --method or --refine uses. Default: resnet50.tv_in1k, or the generator's own."""
     iterations: Count | None = None
     """Steps of a per-image attack. Default: the method's own."""
     targets: Targets | None = None
     """Only these of the generators' targets."""
-    eps: Eps | None = None
-    """The bound, in 255ths. Default: what each generator was trained for."""
+    eps: Bounds | None = None
+    """The bound, in 255ths, or several, such as 4,8,16. Default: what each generator was trained for."""
     size: Size | None = None
     """Side of the stored images, in pixels. Default: the generators'."""
     seed: Seed = 0
@@ -179,6 +192,29 @@ class EvaluateConfig(ScoringOptions, ClusterOptions):
 class RunConfig(SampleOptions, MaskOptions, NewGeneratorOptions):
     eval_data: Paths = []
     """The images to make samples of. Default: a fifth of DATA, which is then not trained on."""
+    generator: Paths = []
+    """Skip training, and take this generator. With --steps or --minutes, it is fine-tuned first."""
+
+
+class AuditConfig(LabelOptions, ScoringOptions, ClusterOptions, OutputOptions, BudgetOptions):
+    victims: Names | None = Field(None, exclude=True)
+    """The models, where they are given in a config file."""
+    data: Paths = []
+    """Photos of the kind that the models get. With labels, accuracy is measured too."""
+    generator: Paths = []
+    """A generator file, or the folder that train or run wrote. Default: train one, on four fifths of the photos."""
+    surrogates: Names | None = None
+    """The classifiers to train against. Default: train's, or the first model itself if it has classes of its own."""
+    targets: Targets | None = None
+    """The attacker's targets. Default: the generator's, or train's."""
+    eps: Bounds = [2, 4, 8, 16]
+    """The bounds to try, in 255ths."""
+    photos: Count | None = None
+    """Score at most so many photos, drawn from all over the data. Default: 200, or 50 for detectors."""
+    fail_above: Annotated[float, Field(ge=0, le=100)] | None = None
+    """Exit with status 3 if a transfer success is over so many percent, and with 4 if the audit is inconclusive."""
+    seed: Seed = 0
+    """The seed of every job."""
 
 
 class StatsConfig(FormatOptions):
@@ -271,6 +307,7 @@ class ReproduceConfig(ClusterOptions, LabelOptions, FormatOptions, OutputOptions
 
 
 COMMANDS: dict[str, type[Options]] = {
+    "audit": AuditConfig,
     "run": RunConfig,
     "train": TrainConfig,
     "finetune": FinetuneConfig,

@@ -42,6 +42,7 @@ class VictimRecord(Record):
     std: list[float]
     interpolation: str
     class_map: dict[str, str | int] | None
+    is_detector: bool = False
 
 
 class ShardRecord(Record):
@@ -83,6 +84,10 @@ class Plan(Record):
     settings: dict[str, Any]
     class_names: list[str]
     generators: list[GeneratorRecord]
+
+    def distinct_generators(self) -> list[GeneratorRecord]:
+        """`generators` has a record for each eps of each generator. This has one for each generator."""
+        return list({generator.name: generator for generator in self.generators}.values())
 
     def targets(self) -> tuple[int, ...]:
         return tuple(sorted({target for generator in self.generators for target in generator.targets}))

@@ -1,4 +1,4 @@
-"""The Arrow schemas of a dataset's four tables."""
+"""The Arrow schemas of a dataset's tables."""
 
 import json
 from collections import Counter
@@ -47,13 +47,25 @@ SCHEMAS = {
     "skipped": pa.schema([("key", pa.string()), ("shard", pa.string()), ("reason", pa.string())]),
 }
 
+DETECTIONS = pa.schema(
+    [
+        ("sample_id", pa.string()),
+        ("victim", pa.string()),
+        ("defence", pa.string()),
+        ("detections", pa.int32()),
+        ("clean_detections", pa.int32()),
+        ("vanished", pa.int32()),
+    ]
+)
+"""Only a dataset that has a detector among its victims has this table."""
+ALL_SCHEMAS = SCHEMAS | {"detections": DETECTIONS}
 
 COPIED_TO_TRANSFERS = [name for name in SCHEMAS["samples"].names if name in SCHEMAS["transfers"].names]
 
 
 def schema(table: str, class_names: list[str]) -> pa.Schema:
     """A table's schema, with the metadata from which `datasets` takes images and class names."""
-    plain = SCHEMAS[table]
+    plain = ALL_SCHEMAS[table]
     if "image" not in plain.names:
         return plain
     label = {"_type": "ClassLabel", "names": unique_names(class_names)}

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from cgnc.baselines.limits import Noise, WhiteBox
 from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.defences import resize_and_pad
 from cgnc.devices import upload
@@ -35,6 +36,8 @@ METHODS = {
     "dim": Method("cross-entropy", 20, diverse=True),
     "logit": Method("logit", 300, diverse=True, smoothed=True),
 }
+ITERATIONS = {name: method.iterations for name, method in METHODS.items()} | {"pgd": 40, "noise": 0}
+"""By default."""
 
 
 class PerImageAttack:
@@ -82,3 +85,11 @@ class PerImageAttack:
             momentum += F.normalize(gradient.flatten(1), p=1, eps=1e-30).view(gradient.shape)
             delta = (pixels + (delta.detach() - method.step * momentum.sign()).clamp(-eps, eps)).clamp(0, 255) - pixels
         return bounded(images, delta, eps)
+
+
+def per_image_attack(
+    method: str, surrogates: Sequence[Classifier], iterations: int, seed: int
+) -> PerImageAttack | WhiteBox | Noise:
+    if method in METHODS:
+        return PerImageAttack(method, surrogates, iterations, seed)
+    return WhiteBox(surrogates, iterations) if method == "pgd" else Noise()

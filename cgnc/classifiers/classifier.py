@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cgnc.classes import Classes
+from cgnc.classes import Classes, imagenet
 from cgnc.classifiers import probe
 from cgnc.classifiers.folding import fold_batch_norm
-from cgnc.classifiers.loading import ModelSpec, load_model
+from cgnc.classifiers.loading import ModelSpec, Network, load_model
 from cgnc.classifiers.winograd import use_winograd
 from cgnc.classifiers.zero_shot import ZeroShot
 from cgnc.devices import batch_size, best_device, best_dtype, true_fp32, upload
@@ -34,6 +34,8 @@ class Scores:
     prediction: Tensor
     target_probability: Tensor | None
     target_rank: Tensor | None
+    detections: list[Tensor] | None = None
+    """From a detector. A row is one of its own classes, and a box's left, top, right and bottom."""
 
 
 class ModelFailure(InputError):
@@ -46,9 +48,19 @@ class Classifier:
     The model is probed as it is loaded, so that a wrong output or normalisation is an error here and not later.
     """
 
-    def __init__(self, spec: ModelSpec | str, classes: Classes | None = None) -> None:
+    is_detector = False
+
+    def __init__(
+        self, spec: ModelSpec | str, classes: Classes | None = None, loaded: tuple[Network, ModelSpec] | None = None
+    ) -> None:
+        """`loaded` is what `load_model` gave, where the caller has that."""
         spec = ModelSpec(spec) if isinstance(spec, str) else spec
-        self._call, self.spec = load_model(spec, classes)
+        self._set_up(*loaded or load_model(spec, classes), spec, classes)
+
+    def _set_up(self, network: Network, own: ModelSpec, spec: ModelSpec, classes: Classes | None) -> None:
+        if own.classes is None and (own.is_exported or own.pickled):
+            own = _with_imagenet_classes(network, own)
+        self._call, self.spec = network, own
         self.name, self.shape = str(self.spec.name), self.spec.shape
         self.size = max(self.shape) if self.shape else None
         if self.spec.classes is None:
@@ -87,7 +99,7 @@ class Classifier:
         weights = self.network.visual if isinstance(self.network, ZeroShot) else self.network
         self.hash = self.hash or digest(weights.state_dict())
         self.network.to("cpu", torch.float32)
-        self._is_grey = getattr(probe.first_layer(self.network), "in_channels", 3) == 1 and not self._runs_in_colour()
+        self._is_grey = probe.channels_taken(self.network) == 1 and not self._runs_in_colour()
         with torch.no_grad(), self._naming_failures():
             if not spec.is_as_published:
                 self._check_normalisation(spec)
@@ -131,6 +143,11 @@ class Classifier:
                 f"{self.name} normalises its input itself, so its `mean` and `std` would do that twice. "
                 "Leave them out, or set them to 0 and 1."
             )
+
+    @property
+    def reaches(self) -> frozenset[int]:
+        """The job's classes that it can predict."""
+        return frozenset(self.mapping.tolist())
 
     def weight_hashes(self) -> set[str]:
         """Its own hash, and that of each large part, so that a model is recognised inside a wrapper."""
@@ -229,6 +246,11 @@ class Classifier:
         floor = logits.detach().amin(1, keepdim=True).repeat(1, len(self.classes) + 1)
         return floor.scatter_reduce(1, columns, logits, "amax", include_self=False)
 
+    def lead(self, images: Tensor, targets: Tensor) -> Tensor:
+        """By how much each target's logit is ahead of what it has to beat. Above 0, the attack has succeeded."""
+        logits, columns = self(images), targets[:, None]
+        return logits.gather(1, columns)[:, 0] - logits.scatter(1, columns, -torch.inf).amax(1)
+
     def batch_size(self, images: Tensor) -> int:
         pixels = max(images.shape[2:].numel(), (self.size or 0) ** 2)
         # In fp32, 8 images are no faster than 4, and VGG-16's activations take 0.4 GiB more.
@@ -240,7 +262,7 @@ class Classifier:
 
         `names` are those of the images, for an error to name the one that the model fails on.
         """
-        answers = self._answers(images, names)
+        answers = self._answers(images, names, self._labels if self.network is None else self._logits_of_pixels)
         if self.network is None:
             return Scores(answers, None, None)
         prediction = self.mapping[answers.argmax(1)].cpu()
@@ -253,17 +275,17 @@ class Classifier:
         probability = (logits.softmax(1) * is_target).sum(1)
         return Scores(prediction, probability.cpu(), ahead.sum(1).cpu() + 1)
 
-    def _answers(self, images: Tensor, names: Sequence[str]) -> Tensor:
-        """Logits, or labels from a model that gives nothing else. A failure is traced to its image."""
+    def _logits_of_pixels(self, images: Tensor) -> Tensor:
+        return self._logits(upload(images, self.device) / 255)
+
+    def _answers(self, images: Tensor, names: Sequence[str], ask: Callable[[Tensor], Tensor]) -> Tensor:
+        """What `ask` gives for each batch of the images. A failure is traced to its image."""
 
         def answer(part: Tensor) -> Tensor:
             with self._naming_failures(), true_fp32():
-                if self.network is None:
-                    return torch.cat([*map(self._labels, part.split(self.batch_size(images)))])
-                batches = part.split(self.batch_size(images))
-                logits = torch.cat([self._logits(upload(batch, self.device) / 255) for batch in batches])
-                probe.require_finite(logits, self.name)
-                return logits
+                answers = torch.cat([*map(ask, part.split(self.batch_size(images)))])
+                probe.require_finite(answers.view(len(part), -1), self.name)
+                return answers
 
         try:
             return answer(images)
@@ -323,6 +345,16 @@ class Classifier:
         return self.mapping[
             [own.names.index(answer) if answer in own.names else own.find(answer) for answer in answers]
         ]
+
+
+def _with_imagenet_classes(network: Network, spec: ModelSpec) -> ModelSpec:
+    """An exported or live model seldom names its classes. With 1000 outputs they are ImageNet's, as labels confirm."""
+    with suppress(Exception), torch.no_grad():  # The probe says what is wrong with a model that fails here.
+        network = network.eval() if isinstance(network, nn.Module) else network
+        output = network(torch.zeros(2, 3, *spec.shape or (224, 224)))
+        if probe.scores_in(output, 2, spec.model).shape[1] == len(imagenet()):
+            return replace(spec, classes="imagenet")
+    return spec
 
 
 def _rounded(values: Sequence[float], digits: int = 3) -> list[float]:

@@ -5,6 +5,7 @@ timm and torchvision take seconds to import, so each is imported where it is use
 
 import importlib
 import importlib.util
+import io
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -18,12 +19,13 @@ from torch import Tensor, nn
 
 from cgnc import text
 from cgnc.classes import Classes, imagenet
+from cgnc.classifiers import exported, hugging_face
 from cgnc.classifiers.checkpoints import read_weights
 from cgnc.classifiers.zero_shot import ZeroShot
 from cgnc.errors import InputError, did_you_mean
 from cgnc.hub import cached_first
 
-FACTORY = re.compile(r"(?!(?:hf-hub|hf_hub|local-dir|clip|torchvision):)(.+\.py|[\w.]+):(\w+)")
+FACTORY = re.compile(r"(?!(?:hf-hub|hf_hub|local-dir|clip|torchvision|transformers|live):)(.+\.py|[\w.]+):(\w+)")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class ModelSpec:
     """A classifier as the user names it. What is None comes from the model itself."""
 
     model: str
-    """A timm name, hf-hub:REPO, local-dir:PATH, torchvision:NAME, clip, clip:OPEN_CLIP_NAME or module:function."""
+    """A timm name, or any other kind that docs/models.md lists."""
     name: str | None = None
     """What the tables call it."""
     weights: str | None = None
@@ -53,6 +55,8 @@ class ModelSpec:
     """For a zero-shot model, by class, in place of the usual ones."""
     image_size: int | None = None
     """The side of the job's images. A model that states no size of its own may take no other."""
+    pickled: bytes | None = field(default=None, repr=False)
+    """A live module, as the caller's own process saved it. It is never read from storage."""
 
     @property
     def shape(self) -> tuple[int, int] | None:
@@ -67,8 +71,18 @@ class ModelSpec:
         """The user's files that it needs."""
         factory = FACTORY.fullmatch(self.model)
         code = [factory[1]] if factory and factory[1].endswith(".py") else []
-        folder = [self.model.removeprefix("local-dir:")] if self.model.startswith("local-dir:") else []
-        return code + folder + ([self.weights] if self.weights else [])
+        return code + [path for path in (self._own_path, self.weights) if path]
+
+    @property
+    def _own_path(self) -> str | None:
+        kind, _, rest = self.model.partition(":")
+        if kind == "local-dir" or (kind == "transformers" and Path(rest).is_absolute()):
+            return rest
+        return self.model if self.is_exported else None
+
+    @property
+    def is_exported(self) -> bool:
+        return self.model.lower().endswith(exported.SUFFIXES)
 
     @property
     def is_zero_shot(self) -> bool:
@@ -77,7 +91,7 @@ class ModelSpec:
     @property
     def is_as_published(self) -> bool:
         """Whether its weights and its preprocessing both come from its library, so that they belong together."""
-        is_own = self.model.startswith("local-dir:") or FACTORY.fullmatch(self.model)
+        is_own = self._own_path or self.pickled or FACTORY.fullmatch(self.model)
         return not (is_own or self.weights or self.mean or self.std)
 
 
@@ -98,6 +112,12 @@ def load_model(spec: ModelSpec, job_classes: Classes | None = None) -> tuple[Net
             network, own = _zero_shot(spec, stated or job_classes or imagenet())
         elif spec.model.startswith("torchvision:"):
             network, own = _torchvision(spec, stated)
+        elif spec.model.startswith(hugging_face.PREFIX):
+            network, own = _describe(hugging_face.load_transformers(spec.model), spec.model)
+        elif spec.is_exported:
+            network, own = _describe(exported.load_exported(spec.model, spec.name or spec.model), spec.model)
+        elif spec.pickled:
+            network, own = _describe(torch.load(io.BytesIO(spec.pickled), "cpu", weights_only=False), spec.model)
         elif factory := FACTORY.fullmatch(spec.model):
             network, own = _describe(getattr(_import(factory[1]), factory[2])(), spec.model)
         else:

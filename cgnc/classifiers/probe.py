@@ -100,6 +100,11 @@ def first_layer(network: nn.Module) -> nn.Module | None:
     return next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)), None)
 
 
+def channels_taken(network: nn.Module) -> int:
+    """By its own word, as an exported graph gives it, or by its first layer."""
+    return getattr(network, "in_channels", None) or getattr(first_layer(network), "in_channels", 3)
+
+
 def inner_gain(network: nn.Module, images: Tensor) -> float:
     """By how much the network itself stretches `images` before its first convolution: about 4.4 if it normalises."""
     layer, seen = first_layer(network), []

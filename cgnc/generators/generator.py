@@ -25,6 +25,8 @@ from cgnc.tensor_files import digest, packed, unpack
 
 FORMAT = 2
 MIN_SIZE = 16
+IN_A_FOLDER = ("generator.safetensors", "train/generator.safetensors")
+"""Where `train`, and then `run` and `audit`, keep the generator for all their targets."""
 
 
 @dataclass(frozen=True)
@@ -251,5 +253,14 @@ def bounded(pixels: Tensor, delta: Tensor, eps: int) -> Tensor:
 
 
 def load(path: str | PathLike[str], device: torch.device | str | None = None) -> Generator:
-    """Open a generator file, on CUDA when there is one. It needs neither CLIP nor the network."""
-    return Generator.from_bytes(Path(path).read_bytes(), str(path)).to(device or best_device())
+    """Open a generator, on CUDA when there is one. It needs neither CLIP nor the network.
+
+    `path` is its file, or the folder that `train` or `run` wrote, whose generator for all targets is meant.
+    """
+    file = Path(path)
+    if file.is_dir():
+        found = [file / name for name in IN_A_FOLDER if (file / name).exists()]
+        if not found:
+            raise InputError(f"{path} has no {' or '.join(IN_A_FOLDER)}. Name the generator's file.")
+        file = found[0]
+    return Generator.from_bytes(file.read_bytes(), str(file)).to(device or best_device())

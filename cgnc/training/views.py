@@ -79,6 +79,10 @@ def _windows(photos: Tensor, size: int, recipe: Recipe, strength: float, whole: 
     corners = torch.randint(photos.shape[-1] - side + 1, (len(photos), 2)).tolist()
     windows = torch.stack([photo[:, y : y + side, x : x + side] for photo, (y, x) in zip(photos, corners)])
     angle, stretch = (2 * torch.rand(2, len(photos)) - 1) * recipe.warp * strength
+    return View(windows, share, upload(warps(angle, stretch), photos.device))
+
+
+def warps(angle: Tensor, stretch: Tensor) -> Tensor:
+    """Affine maps, [N, 2, 3], from angles in radians and the logs of stretches that keep the area."""
     cos, sin, wide, zero = angle.cos(), angle.sin(), stretch.exp(), torch.zeros_like(angle)
-    warp = torch.stack([cos * wide, -sin * wide, zero, sin / wide, cos / wide, zero], 1).view(-1, 2, 3)
-    return View(windows, share, upload(warp, photos.device))
+    return torch.stack([cos * wide, -sin * wide, zero, sin / wide, cos / wide, zero], 1).view(-1, 2, 3)

@@ -20,6 +20,8 @@ RATES = frozenset(
         "top5",
         "fooling",
         "clean_accuracy",
+        "accuracy",
+        "vanished",
         "first_success",
         "second_success",
         "difference",

@@ -13,7 +13,7 @@ from pipeline.sources.images import Pixels, file_bytes
 
 EXAMPLES = 12
 QUALITY_SAMPLES = 48
-_UNITS = 4
+_UNITS = 12
 _SHOWN_PX = 224
 
 
@@ -37,7 +37,7 @@ class Example:
         )
 
 
-def examples(dataset: Dataset) -> list[Example]:
+def examples(dataset: Dataset, eps: int | None = None) -> list[Example]:
     """Samples of a few units, in an order that no outcome decides, with different sources first."""
     stored = dataset.names("samples")
     units = stored[:: max(1, len(stored) // _UNITS)][:_UNITS]
@@ -55,7 +55,9 @@ def examples(dataset: Dataset) -> list[Example]:
                         list({{victim: victim, white: is_surrogate, clean: clean_pred, adv: adv_pred,
                                success: success AND clean_pred <> target}}
                              ORDER BY is_surrogate, victim) AS predictions
-                    FROM {scan(dataset, "transfers", transfers)} GROUP BY ALL) USING (sample_id)
+                    FROM {scan(dataset, "transfers", transfers)}
+                    WHERE adv_pred IS NOT NULL GROUP BY ALL) USING (sample_id)
+                WHERE eps = {eps or "eps"}
                 ORDER BY row_number() OVER (PARTITION BY source_id ORDER BY sample_id), sample_id
                 LIMIT {QUALITY_SAMPLES}"""
             )
@@ -67,11 +69,11 @@ def examples(dataset: Dataset) -> list[Example]:
     return [Example(row, sources[row["source_id"]], samples[row["sample_id"]]) for row in rows]
 
 
-def shown(candidates: list[Example]) -> list[Example]:
+def shown(candidates: list[Example], count: int = EXAMPLES) -> list[Example]:
     """Two thirds that fooled most black-box victims and one third that did not, where there are enough of each."""
     failures = [one for one in candidates if one.row["fooled"] < 0.5]
-    successes = [one for one in candidates if one.row["fooled"] >= 0.5][: EXAMPLES - min(len(failures), EXAMPLES // 3)]
-    return (successes + failures)[:EXAMPLES]
+    successes = [one for one in candidates if one.row["fooled"] >= 0.5][: count - min(len(failures), count // 3)]
+    return (successes + failures)[:count]
 
 
 def _picture(pixels: Pixels) -> bytes:

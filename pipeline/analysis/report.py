@@ -1,18 +1,16 @@
 """`report`: one HTML file that works offline."""
 
-import base64
 from collections import defaultdict
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-import jinja2
-
 from cgnc.errors import InputError
 from pipeline.analysis import gallery
 from pipeline.analysis.charts import training_curves
-from pipeline.analysis.formats import cell, undefended
+from pipeline.analysis.formats import undefended
 from pipeline.analysis.headline import KINDS, headline
+from pipeline.analysis.pages import class_namer, render_page
 from pipeline.analysis.sql import query_table
 from pipeline.analysis.stats import stats_table
 from pipeline.dataset.layout import Dataset
@@ -21,11 +19,6 @@ from pipeline.io.options import configure
 from schemas.configs import ReportConfig, StatsConfig
 
 _MOST_TARGETS = 40
-_PAGES = jinja2.Environment(
-    loader=jinja2.PackageLoader("pipeline.analysis", "."), autoescape=True, undefined=jinja2.StrictUndefined
-)
-_PAGES.filters["percent"] = lambda value: cell(None if value is None else float(value), percent=True) or "n/a"
-_PAGES.filters["data"] = lambda content, kind: f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def report(dataset: storage.Location, out: storage.Location | None = None, **options: Any) -> str:
@@ -49,9 +42,10 @@ def report(dataset: storage.Location, out: storage.Location | None = None, **opt
     examples = gallery.examples(opened)
     totals = "count(*) AS samples, max(linf) AS linf, avg(psnr) FILTER (isfinite(psnr)) AS psnr"
     counts = "(SELECT count(*) FROM sources) AS sources, (SELECT count(*) FROM skipped) AS skipped"
-    page = _PAGES.get_template("report.html.j2").render(
+    page = render_page(
+        "report",
         plan=plan,
-        name=lambda index: "unknown" if index is None else "another class" if index < 0 else plan.class_names[index],
+        name=class_namer(plan),
         totals=query_table(opened, f"SELECT {totals}, {counts} FROM samples").to_pylist()[0],
         surrogates=sorted({name for generator in plan.generators for name in generator.surrogates}),
         gaps=opened.warn_if_incomplete(),
@@ -63,7 +57,7 @@ def report(dataset: storage.Location, out: storage.Location | None = None, **opt
             (row for row in paired if (row["first"], row["second"]) == ("base", "mft")),
             key=lambda row: row["is_surrogate"],
         ),
-        curves=training_curves(plan.generators),
+        curves=training_curves(plan.distinct_generators()),
         ssim=fmean(example.ssim() for example in examples) if examples else None,
         ssim_samples=len(examples),
         examples=gallery.shown(examples),

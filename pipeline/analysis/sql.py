@@ -10,7 +10,6 @@ import pyarrow as pa
 from cgnc.errors import InputError
 from pipeline.dataset.layout import EMPTY, Dataset
 from pipeline.io import escaping, storage
-from schemas.tables import SCHEMAS
 
 _MEMORY_LIMIT = "1GB"
 
@@ -30,8 +29,8 @@ def query_table(opened: Dataset, query: str) -> pa.Table:
         names = opened.plan.class_names
         database.register("classes", pa.table({"class": range(len(names)), "name": names}))
         database.register("generators", generator_table(opened))
-        named = [table for table in SCHEMAS if table in query.lower()]
-        for table, schema in SCHEMAS.items():
+        named = [table for table in opened.tables if table in query.lower()]
+        for table, schema in opened.tables.items():
             # A view reads its files' list as it is made, which takes long on a large dataset.
             if table in named or not named:
                 columns = ", ".join(name for name in schema.names if name != "image")
@@ -74,7 +73,7 @@ def scan(dataset: Dataset, table: str, names: list[str] | None = None) -> str:
 
 
 def generator_table(dataset: Dataset) -> pa.Table:
-    records = dataset.plan.generators
+    records = dataset.plan.distinct_generators()
     columns = {"generator": "name", "kind": "kind", "hash": "hash", "parent": "parent"}
     return pa.table(
         {name: pa.array([getattr(r, field) for r in records], pa.string()) for name, field in columns.items()}

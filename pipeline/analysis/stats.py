@@ -62,7 +62,7 @@ def stats_table(opened: list[Dataset], config: StatsConfig) -> pa.Table:
         _name_unpaired(opened, titles)
     if "defence" not in (config.by or ()) and all(row["defence"] == "none" for row in rows):
         keys.remove("defence")
-    return _as_table(rows, keys, config, opened[0].plan.class_names)
+    return _as_table(rows, keys, config, opened)
 
 
 def _keys(config: StatsConfig, datasets: list[Dataset]) -> list[str]:
@@ -95,19 +95,35 @@ def _chunks(datasets: list[Dataset], config: StatsConfig, keys: list[str]) -> It
             chunks.append([])
         chunks[-1] += members
     condition = "clean_pred = label" if config.only_correct else "true"
-    counts = "clean_pred <> target" if config.exclude_already_target else "true"
+    counts = "clean_pred <> target" if config.exclude_already_target else "clean_pred IS NOT NULL"
     # The ids of format 1 come from the shard's name and the key, so with such a dataset those are what is paired.
     by_name = is_across and any(dataset.plan.format == 1 for dataset in datasets)
     join = "JOIN kinds USING (generator)" if "kind" in (*keys, config.compare) else ""
+    has_detectors = _has_detectors(datasets)
     for chunk in chunks:
         selects = []
         for number, dataset in enumerate(datasets):
-            files = scan(dataset, "transfers", [name for owner, name in chunk if owner == number])
+            files = scan(dataset, "transfers", own := [name for owner, name in chunk if owner == number])
             if by_name:
                 files = f"""(SELECT t.* REPLACE (shard || chr(0) || key AS source_id)
                     FROM {files} t JOIN {scan(dataset, "sources")} USING (source_id))"""
+            if has_detectors:
+                files = _with_detections(dataset, files, own)
             selects.append(f"SELECT *, {number} AS dataset, {counts} AS counts FROM {files}")
         yield f"(SELECT * FROM ({' UNION ALL '.join(selects)}) {join} WHERE {condition})"
+
+
+def _has_detectors(datasets: list[Dataset]) -> bool:
+    return any(dataset.detectors for dataset in datasets)
+
+
+def _with_detections(dataset: Dataset, transfers: str, names: list[str]) -> str:
+    """SQL for `transfers` with two more columns. A detector names no class of a photo, so it has no accuracy."""
+    if not dataset.detectors:
+        return f"(SELECT *, NULL::INT AS clean_detections, NULL::INT AS vanished FROM {transfers})"
+    own = [name for name in names if dataset.is_of_a_detector(name)]
+    return f"""(SELECT t.* REPLACE (if(vanished IS NULL, label, NULL) AS label), clean_detections, vanished
+        FROM {transfers} t LEFT JOIN {scan(dataset, "detections", own)} USING (sample_id, victim, defence))"""
 
 
 def _name_unpaired(datasets: list[Dataset], titles: list[str]) -> None:
@@ -180,13 +196,16 @@ def _rates(
         "fooled": "count(*) FILTER (counts AND adv_pred <> clean_pred)",
         "labelled": "count(label)",
         "correct": "count(*) FILTER (clean_pred = label)",
+        "still_correct": "count(*) FILTER (adv_pred = label)",
     }
+    detected = ["clean_detections", "vanished"] * _has_detectors(datasets)
+    counts |= {f"all_{name}": f"coalesce(sum({name}), 0)" for name in detected}
     totals, grouping = ", ".join(f"{count}::DOUBLE AS {name}" for name, count in counts.items()), ", ".join(keys)
     # Summing per source is most of the cost, so that pass has two counts and two 64-bit keys, and no more.
     # A chunk has far too few groups and sources for two hashes to collide.
     queries = (
         f"""WITH narrow AS MATERIALIZED (
-                SELECT {", ".join(dict.fromkeys([*keys, *_COUNTED]))},
+                SELECT {", ".join(dict.fromkeys([*keys, *_COUNTED, *detected]))},
                     hash({grouping}) AS own, hash(source_id) AS source
                 FROM {rows}),
             per_source AS (
@@ -207,6 +226,8 @@ def _rates(
             "top5": _ratio(sums["top5"], sums["ranked"]) if has_top5 else None,
             "fooling": _ratio(sums["fooled"], sums["n"]),
             "labelled": int(sums["labelled"]),
+            "accuracy": _ratio(sums["still_correct"], sums["labelled"]),
+            "vanished": _ratio(sums.get("all_vanished", 0), sums.get("all_clean_detections", 0)),
             "clean_accuracy": _ratio(sums["correct"], sums["labelled"]),
             "already_target": int(sums["already"]),
         }
@@ -259,7 +280,8 @@ def _paired(
     return found
 
 
-def _as_table(rows: list[dict[str, Any]], keys: list[str], config: StatsConfig, class_names: list[str]) -> pa.Table:
+def _as_table(rows: list[dict[str, Any]], keys: list[str], config: StatsConfig, datasets: list[Dataset]) -> pa.Table:
+    class_names, has_detectors = datasets[0].plan.class_names, _has_detectors(datasets)
     types = {"target": pa.int64(), "label": pa.int64(), "eps": pa.int32(), "is_surrogate": pa.bool_()}
     fields = []
     for key in keys:
@@ -276,5 +298,6 @@ def _as_table(rows: list[dict[str, Any]], keys: list[str], config: StatsConfig, 
     else:
         fields += [("samples", count), ("sources", count)]
         fields += zip(("success", "low", "high", "top5", "fooling"), itertools.repeat(rate))
-        fields += [("labelled", count), ("clean_accuracy", rate), ("already_target", count)]
+        fields += [("labelled", count), ("clean_accuracy", rate), ("already_target", count), ("accuracy", rate)]
+        fields += [("vanished", rate)] * has_detectors
     return pa.Table.from_pylist(rows, pa.schema(fields))

@@ -8,17 +8,16 @@ from torch import Tensor
 
 from cgnc import text
 from cgnc.classes import Target
-from cgnc.classifiers.probe import is_close
 from cgnc.errors import InputError
-from cgnc.generators.generator import Description, Generator
+from cgnc.generators.generator import Generator
 from cgnc.training.recipe import Budget
 from pipeline.io import folders, storage
 from pipeline.io.claims import check_folder, claim, claim_folder
 from pipeline.io.console import say_notes
 from pipeline.io.options import configure, output_url
-from pipeline.models.checked import CheckedModel, Demands, check_surrogates, identities
-from pipeline.models.generators import find_one, read_generator
-from pipeline.models.names import recall_models, remember_models
+from pipeline.models.checked import Demands, check_surrogates, identities
+from pipeline.models.generators import find_one, own_surrogates, read_generator
+from pipeline.models.names import remember_models
 from pipeline.runtime import resources
 from pipeline.runtime.connection import Connection
 from pipeline.runtime.trainers import run_tasks
@@ -46,9 +45,7 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
     indices = own.classes.select(config.targets) if config.targets else own.targets
     prompts = own.own_prompts() | planning.prompts_by_index(own.classes, config.prompts)
     demands = Demands(own.classes, own.size, indices, tuple(prompts.items()))
-    surrogates = (
-        check_surrogates(config.surrogates, demands) if config.surrogates else _parents_surrogates(parent_url, own)
-    )
+    surrogates = check_surrogates(config.surrogates, demands) if config.surrogates else own_surrogates(parent_url, own)
     setup = planning.plan_setup(
         planning.TrainingData(data),
         config,
@@ -108,23 +105,6 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
 
 def _file_name(stem: object) -> str:
     return f"{stem}{folders.GENERATOR_SUFFIX}"
-
-
-def _parents_surrogates(parent_url: str, own: Description) -> list[CheckedModel]:
-    folder = parent_url.rpartition("/")[0].removesuffix(f"/{folders.PER_CLASS}")
-    try:
-        models = check_surrogates(recall_models(folder, own.surrogates), Demands(own.classes, own.size))
-        for model, (name, known) in zip(models, own.surrogates.items()):
-            before = own.fingerprints.get(name, model.fingerprint)
-            is_same = known in (None, *model.weight_hashes) and is_close(before, model.fingerprint)
-            # A zero-shot model's answers depend on its prompts, and in format 1 its hash did too.
-            if model.name != name or not (is_same or model.spec.is_zero_shot):
-                raise InputError(f"What is now called {name} is another model.")
-    except InputError as error:
-        raise InputError(
-            f"The parent's surrogates cannot be loaded as they were. Give --surrogates. {error}"
-        ) from error
-    return models
 
 
 def _new_embeddings(parent: Generator, targets: list[Target]) -> dict[Target, Tensor]:

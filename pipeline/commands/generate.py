@@ -1,13 +1,15 @@
 """`generate`: stream images through generators and victims into a dataset."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from cgnc.classifiers.defences import NONE
+from cgnc.classifiers.loading import ModelSpec
 from pipeline.dataset.inputs import match_inputs
 from pipeline.dataset.layout import Dataset
 from pipeline.generation import planning
-from pipeline.generation.attacks import choose_attacks
+from pipeline.generation.attacks import Attacks, choose_attacks
 from pipeline.generation.outcome import finish, report_on_input
 from pipeline.generation.units import MAX_UNIT_IMAGES, Piece, Splitter, Unit, unscored
 from pipeline.generation.worker import Worker
@@ -21,8 +23,8 @@ from pipeline.runtime import resources
 from pipeline.runtime.connection import Connection
 from pipeline.runtime.fanout import fan_out
 from pipeline.runtime.tracking import tracked
-from pipeline.sources.discover import discover, roots
-from pipeline.sources.labels import labelling
+from pipeline.sources.discover import Sources, discover, roots
+from pipeline.sources.labels import Labelling, labelling
 from pipeline.sources.listing import Data
 from pipeline.sources.preview import describe_preview, preview
 from schemas.configs import GenerateConfig
@@ -31,11 +33,21 @@ from schemas.configs import GenerateConfig
 def generate(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
     """Write a sample for each image and target to the dataset `out`, and return its counts. A rerun resumes."""
     config = configure(GenerateConfig, options | {"out": out})
-    dataset = Dataset(output_url(config))
-    storage.require_folder(dataset.url)
+    storage.require_folder(output_url(config))
     attacks = choose_attacks(config)
+    return generate_from(config, attacks, lambda labels: discover(data, labels, config.split), config.victims)
+
+
+def generate_from(
+    config: GenerateConfig,
+    attacks: Attacks,
+    find: Callable[[Labelling | None], Sources],
+    models: Sequence[str | ModelSpec] | None,
+) -> dict[str, Any]:
+    """`generate`, for a command that chooses the attacks, the photos and the victims itself."""
+    dataset = Dataset(output_url(config))
     labels = labelling(attacks.classes, config)
-    shards, notes = discover(data, labels, config.split)
+    shards, notes = find(labels)
     planning.require_apart(dataset.url, shards)
     version, known = dataset.inputs()
     matched = match_inputs(dataset, known, shards, labels)
@@ -44,11 +56,11 @@ def generate(data: Data, out: storage.Location | None = None, **options: Any) ->
     plan = planning.make_plan(config, attacks, pieces)
     dataset.check(plan, [])
 
-    names = config.victims or default_victims(attacks.classes)
+    names = models or default_victims(attacks.classes)
     seen = preview(shards, labels if names != ["none"] or config.dry_run or config.method else None)
     prompts = (dataset.stored_plan() or plan).prompts()
     demands = Demands(attacks.classes, attacks.size, plan.targets(), prompts, Exam(seen.photos))
-    check_surrogates([model.spec for model in attacks.surrogates], demands)
+    check_surrogates([model.spec for model in attacks.surrogates], demands, detectors_too=True)
     victims = check_victims(names, demands, config.precision, dataset)
     pairs = [(victim.name, NONE) for victim in victims]
 
@@ -71,7 +83,8 @@ def generate(data: Data, out: storage.Location | None = None, **options: Any) ->
         remember_models(dataset.url, [victim.spec for victim in victims])
         # `begin` stores the first list of a dataset that had none.
         if not dataset.claim_inputs(version or bool(known), [*matched.others, *(one.record for one in inputs)]):
-            return generate(data, out, **options)  # Another job added its input meanwhile, which may overlap ours.
+            # Another job added its input meanwhile, which may overlap ours.
+            return generate_from(config, attacks, find, models)
         if not work:
             return report_on_input(dataset, inputs, finish(dataset, pairs))
         with tracked("generate", dataset.url, "samples", len(work), config.verbose) as progress:

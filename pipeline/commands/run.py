@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cgnc.classes import Classes
 from pipeline.analysis.report import report
 from pipeline.commands.finetune import finetune
 from pipeline.commands.generate import generate
@@ -18,13 +19,14 @@ from pipeline.models.checked import (
     check_victims,
     job_surrogates,
 )
+from pipeline.models.generators import find_generators, find_one, own_surrogates, read_generator
 from pipeline.runtime.connection import Connection
 from pipeline.sources.discover import Shard, Split, discover
 from pipeline.sources.labels import labelling
 from pipeline.sources.listing import Data
 from pipeline.sources.preview import preview
 from pipeline.training.planning import check_judge, prompts_by_index
-from schemas.configs import MaskOptions, RunConfig, SampleOptions, TrainConfig
+from schemas.configs import FinetuneConfig, MaskOptions, RunConfig, SampleOptions, TrainConfig
 
 FINETUNE_SHARE = 1 / 3
 """Fine-tuning gets this share of --minutes. With --steps, it adds half as many steps again, over all classes."""
@@ -37,6 +39,8 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
     """
     config = configure(RunConfig, options | {"out": out})
     url = output_url(config)
+    if config.generator:
+        return _run_from_generator(data, url, config)
     parent, children, dataset = (storage.join(url, name) for name in folders.STAGES)
     eval_data = config.eval_data or data
     eval_split: Split = "all" if config.eval_data else "held-out"
@@ -44,7 +48,7 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
     # What the later stages would refuse is refused now, not after the training.
     named = config.surrogates or [DEFAULT_SURROGATE]
     surrogates, classes, targets, size = job_surrogates(named, config.targets, config.size)
-    victims = config.victims or [*named, *([*DEFAULT_VICTIMS, DEFAULT_TRANSFORMER] if classes.is_imagenet else [])]
+    victims = config.victims or _default_victims(named, classes)
     labels = labelling(classes, config)
     shards = discover(eval_data, labels, eval_split).shards
     demands = Demands(classes, size, targets, tuple(prompts_by_index(classes, config.prompts).items()))
@@ -77,6 +81,40 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
             "generate": generate(eval_data, dataset, generator=[parent, children], **sampling),
             "report": report(dataset, storage.join(url, folders.REPORT)),
         }
+
+
+def _run_from_generator(data: Data, url: str, config: RunConfig) -> dict[str, Any]:
+    """Without a budget nothing is trained, so all of `data` is made into samples."""
+    children, dataset = (storage.join(url, name) for name in (folders.FINETUNE, folders.DATASET))
+    is_tuned = bool(config.steps or config.minutes)
+    holds_out = is_tuned and not config.eval_data
+    own = read_generator(first := find_generators(config.generator)[0]).description
+    victims = config.victims
+    if not victims:
+        surrogates = config.surrogates or [one.spec.file or one.spec.model for one in own_surrogates(first, own)]
+        victims = _default_victims(surrogates, own.classes)
+    stated = config.model_dump(include={"eps", "size", "targets"} & config.model_fields_set)
+    shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose}
+    sampling = config.model_dump(include=set(SampleOptions.model_fields)) | stated | shared
+    sampling |= {"victims": victims, "split": "held-out" if holds_out else "all"}
+    tuning = config.model_dump(include=set(FinetuneConfig.model_fields) - {"generator"}) | shared
+    tuning |= {
+        "generator": find_one(config.generator[0]) if is_tuned else None,
+        "split": "train" if holds_out else "all",
+    }
+    generators, done = [tuning["generator"], children] if is_tuned else config.generator, {}
+    with Connection(config.address):
+        if is_tuned:
+            done["finetune"] = finetune(data, children, **tuning)
+        if not (config.dry_run and is_tuned):
+            done["generate"] = generate(
+                config.eval_data or data, dataset, generator=generators, dry_run=config.dry_run, **sampling
+            )
+        return done if config.dry_run else done | {"report": report(dataset, storage.join(url, folders.REPORT))}
+
+
+def _default_victims(surrogates: list[str], classes: Classes) -> list[str]:
+    return [*surrogates, *([*DEFAULT_VICTIMS, DEFAULT_TRANSFORMER] if classes.is_imagenet else [])]
 
 
 def _files(shards: list[Shard]) -> set[str]:

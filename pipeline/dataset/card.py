@@ -2,7 +2,7 @@
 
 from pipeline.io.escaping import markdown
 from schemas.manifest import Manifest
-from schemas.tables import SCHEMAS
+from schemas.tables import ALL_SCHEMAS
 
 _TEXT = """
 # Targeted adversarial images
@@ -30,14 +30,18 @@ _ROWS = {
 
 
 def card(manifest: Manifest) -> str:
+    has_detector = any(victim.is_detector for victim in manifest.victims)
+    tables = _ROWS | ({"detections": "sample, detector and defence"} if has_detector else {})
     configs = "".join(
         f"- config_name: {table}\n  data_files:\n  - split: train\n    path: {table}/*.parquet\n"
         + ("  default: true\n" if table == "samples" else "")
-        for table in _ROWS
+        for table in tables
     )
     return f"---\ntask_categories:\n- image-classification\nconfigs:\n{configs}---\n" + _TEXT.format(
-        generators=len(manifest.generators),
+        generators=len(manifest.distinct_generators()),
         surrogates=markdown(", ".join(sorted({name for one in manifest.generators for name in one.surrogates}))),
         victims=markdown(", ".join(victim.name for victim in manifest.victims)) or "none",
-        tables="\n".join(f"| {table} | {row} | {', '.join(SCHEMAS[table].names)} |" for table, row in _ROWS.items()),
+        tables="\n".join(
+            f"| {table} | {row} | {', '.join(ALL_SCHEMAS[table].names)} |" for table, row in tables.items()
+        ),
     )

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+import pyarrow as pa
 from PIL import Image
 
 from cgnc.errors import InputError
@@ -77,7 +78,8 @@ def _fooled(dataset: Dataset, transfers: list[str]) -> dict[str, Any]:
     def hits(name: str) -> Any:
         columns = ["success", "is_surrogate", "clean_pred", "target"]
         success, white_box, clean, target = (
-            one.to_numpy() for one in read_table(dataset.file("transfers", name), columns)
+            one.fill_null(pa.scalar(0).cast(one.type)).to_numpy()
+            for one in read_table(dataset.file("transfers", name), columns)
         )
         return (success & ~white_box & (clean != target)).astype("uint16")
 

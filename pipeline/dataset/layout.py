@@ -15,8 +15,8 @@ from pipeline.io.claims import claim, require_same
 from pipeline.io.console import first_few, say
 from pipeline.io.hashing import short_hash
 from pipeline.io.status import last_heartbeat
-from schemas import tables
 from schemas.manifest import FORMAT, InputRecord, Manifest, Plan, ShardRecord, VictimRecord
+from schemas.tables import ALL_SCHEMAS, SCHEMAS, schema
 
 EMPTY = "empty"
 """A file with no rows in each table, so that its glob reads from the first moment."""
@@ -85,13 +85,26 @@ class Dataset:
         return [name for name in self.names("transfers") if name.endswith("-none")]
 
     def schema(self, table: str) -> pa.Schema:
-        return tables.schema(table, self.plan.class_names)
+        return schema(table, self.plan.class_names)
 
     def shards(self) -> list[ShardRecord]:
         return sorted((ShardRecord(**stored) for stored in self._records("shards")), key=lambda s: (s.name, s.part))
 
     def victims(self) -> list[VictimRecord]:
         return sorted((VictimRecord(**stored) for stored in self._records("victims")), key=lambda victim: victim.name)
+
+    @cached_property
+    def detectors(self) -> list[str]:
+        """The names of the victims that are detectors, when this was first asked."""
+        return [victim.name for victim in self.victims() if victim.is_detector]
+
+    @property
+    def tables(self) -> dict[str, pa.Schema]:
+        return ALL_SCHEMAS if self.detectors else SCHEMAS
+
+    def is_of_a_detector(self, transfer: str) -> bool:
+        """Whether this file of `transfers` has one of the same name in `detections`."""
+        return any(f"-{victim_id(name)}-" in transfer for name in self.detectors)
 
     def scored(self) -> list[tuple[str, str]]:
         """The pairs of a victim and a defence that some job set out to score."""
@@ -102,7 +115,7 @@ class Dataset:
         stored = self.stored_plan()
         if plan and stored:
             require_same(self.url, stored.settings, plan.settings)
-        elif plan and any(self.names(table) for table in tables.SCHEMAS):
+        elif plan and any(self.names(table) for table in SCHEMAS):
             raise InputError(f"{self} holds Parquet tables that are not a cgnc dataset's. Use another --out.")
         elif plan and (own := {"README.md", "manifest.json"} & set(storage.names(self.url))) and not self.stored_plan():
             raise InputError(f"{self} has a {min(own)} of its own, which a dataset would replace. Use another --out.")
@@ -135,7 +148,8 @@ class Dataset:
         """Its rows go first, so that a dropping that is cut short leaves no rows of an unknown victim."""
         self.begin(None, [], [])
         own = f"-{victim_id(victim)}-"
-        storage.in_parallel(storage.remove, [self.file("transfers", n) for n in self.names("transfers") if own in n])
+        for table in ("transfers", "detections"):
+            storage.in_parallel(storage.remove, [self.file(table, name) for name in self.names(table) if own in name])
         for defence in (defence for name, defence in self.scored() if name == victim):
             storage.remove(self._record("scored", f"{victim_id(victim)}-{defence}"))
         storage.remove(self._record("victims", victim_id(victim)))
@@ -157,7 +171,7 @@ class Dataset:
         if not (listed := self.inputs())[0] and listed[1]:
             self.claim_inputs(*listed)
         self._claim_victims(victims, [(victim.name, defence) for victim in victims for defence in defences])
-        for table in tables.SCHEMAS:
+        for table in ALL_SCHEMAS if any(victim.is_detector for victim in victims) else SCHEMAS:
             sink = pa.BufferOutputStream()
             pq.ParquetWriter(sink, self.schema(table)).close()
             storage.publish(self.file(table, EMPTY), sink.getvalue().to_pybytes(), replace=False)

@@ -20,7 +20,7 @@ from pipeline.io import storage
 from pipeline.io.console import with_progress_bar
 from pipeline.sources.images import decode_stored
 from schemas.manifest import ShardRecord
-from schemas.tables import COPIED_TO_TRANSFERS, SCHEMAS
+from schemas.tables import ALL_SCHEMAS, COPIED_TO_TRANSFERS
 
 _FAULTS_PER_UNIT = 10
 
@@ -31,12 +31,12 @@ def verify(dataset: storage.Location) -> list[str]:
     pairs = opened.scored()
     units = [(shard, number) for shard in opened.shards() for number in range(len(shard.units))]
     names = [unit_name(*unit) for unit in units]
-    present = {table: set(opened.names(table)) for table in SCHEMAS}
+    present = {table: set(opened.names(table)) for table in opened.tables}
+    scores = {transfer_name(name, *pair) for name in names for pair in pairs}
+    by_table = {"transfers": scores, "detections": set(filter(opened.is_of_a_detector, scores))}
     faults = []
-    for table in SCHEMAS:
-        expected = (
-            {transfer_name(name, *pair) for name in names for pair in pairs} if table == "transfers" else set(names)
-        )
+    for table in opened.tables:
+        expected = by_table.get(table, set(names))
         faults += [
             f"{table}/{name}.parquet is no file of this dataset. If it is a copy, its rows count twice."
             for name in sorted(present[table] - expected)
@@ -95,7 +95,10 @@ class _UnitCheck:
                 and [[row[column] for column in COPIED_TO_TRANSFERS] for row in transfers] != samples
             ):
                 self.faults.append(f"transfers/{name}.parquet does not have one matching row for each sample.")
-            if any(row["success"] != (row["adv_pred"] == row["target"]) for row in transfers):
+            detections = [row["sample_id"] for row in self._read("detections", name)]
+            if detections and transfers and detections != [row["sample_id"] for row in transfers]:
+                self.faults.append(f"detections/{name}.parquet does not have one matching row for each sample.")
+            if any(bool(row["success"]) != (row["adv_pred"] == row["target"]) for row in transfers):
                 self.faults.append(f"transfers/{name}.parquet has a success that its prediction contradicts.")
         more = len(self.faults) - _FAULTS_PER_UNIT
         return self.faults[:_FAULTS_PER_UNIT] + [f"Unit {self.unit} has {more} more faults."] * (more > 0), self.rows
@@ -119,13 +122,13 @@ class _UnitCheck:
         return None
 
     def _read(self, table: str, name: str) -> Iterator[dict[str, Any]]:
-        if name not in self.present[table]:
+        if name not in self.present.get(table, ()):
             return
         with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
             path = storage.local_copy(self.dataset.file(table, name), Path(folder, table))
             digest = files.RowDigest()
             try:
-                for rows in files.batches(path, 100 if "image" in SCHEMAS[table].names else 10_000):
+                for rows in files.batches(path, 100 if "image" in ALL_SCHEMAS[table].names else 10_000):
                     digest.update(rows)
                     self.rows[table] += len(rows)
                     yield from rows.to_pylist()

@@ -49,11 +49,14 @@ def unfinished(dataset: Dataset, pieces: list[Piece]) -> list[Piece]:
 
 
 def make_plan(config: GenerateConfig, attacks: Attacks, pieces: list[Piece]) -> Plan:
-    records = attacks.records
+    records, bounds = attacks.records, config.eps or []
     targets = len({target for record in records for target in record.targets})
     drawn = min(config.targets_per_image or targets, targets)
     settings = {
-        "generators": {record.name: {"eps": record.eps, "targets": sorted(record.targets)} for record in records},
+        "generators": {
+            record.name: {"eps": bounds if len(bounds) > 1 else record.eps, "targets": sorted(record.targets)}
+            for record in records
+        },
         "size": attacks.size,
         "samples_per_image": -(-sum(len(record.targets) for record in records) * drawn // targets),
         "labels": config.labels != "none",
@@ -80,5 +83,5 @@ def estimate(plan: Plan, work: list[Piece | Unit], per_unit: int) -> dict[str, A
         "units, about": len(work) - len(pieces) + sum(-(-count // per_unit) for count in images),
         "samples, about": samples,
         "output bytes, about": round((samples + sum(images)) * plan.settings["size"] ** 2 * _STORED_BYTES_PER_PIXEL),
-        "generators": len(plan.generators),
+        "generators": len(plan.distinct_generators()),
     }

@@ -90,9 +90,9 @@ class Sampler:
     def _start(self, wanted: Sequence[_Wanted], images: Tensor, memo: dict[Any, Any]) -> Iterator[list[_Made]]:
         by_generator = defaultdict(list)
         for number, one in enumerate(wanted):
-            by_generator[one.generator.name].append(number)
+            by_generator[one.generator.name, one.generator.eps].append(number)
         batches: list[Sequence[int]] = []
-        for name, numbers in by_generator.items():
+        for (name, _), numbers in by_generator.items():
             if name not in self.loaded:
                 began = time.monotonic()
                 self.loaded[name] = self.loaders[name]()

@@ -7,8 +7,8 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from cgnc.errors import InputError, did_you_mean
-from pipeline.io import storage
-from schemas.configs import COMMANDS, ExportConfig, GenerateConfig, Options, OutputOptions, TableFormat
+from pipeline.io import live_models, storage
+from schemas.configs import COMMANDS, ExportConfig, GenerateConfig, Options, OutputOptions, RunConfig, TableFormat
 
 _ONE_OF = ({"steps", "minutes", "budget"}, {"generator", "method"})
 """Setting one of these unsets the others that a lower layer set."""
@@ -20,7 +20,7 @@ def configure[C: Options](kind: type[C], options: dict[str, Any]) -> C:
     Tables such as `recipe` are merged key by key.
     """
     given = {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        key: os.fspath(value) if isinstance(value, os.PathLike) else live_models.named(value)
         for key, value in options.items()
         if value is not None
     }
@@ -38,6 +38,8 @@ def configure[C: Options](kind: type[C], options: dict[str, Any]) -> C:
         # At the top level these are meant for training, or for a per-image method.
         for key in {"surrogates", "iterations"} - layers[1].keys() - given.keys():
             merged.pop(key, None)
+    if kind is RunConfig and layers and "generator" not in layers[1].keys() | given.keys():
+        merged.pop("generator", None)  # At the top level it is meant for finetune or generate.
     return validated(kind, merged, "option")
 
 

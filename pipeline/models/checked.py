@@ -63,7 +63,13 @@ class CheckedModel:
         )
 
     def require_targets(self, targets: tuple[int, ...]) -> None:
-        if missing := sorted(set(targets) - self.reaches):
+        """A detector knows few of a classifier's classes, so it is judged on the targets that it knows."""
+        if self.record.is_detector and targets and self.reaches.isdisjoint(targets):
+            known = ", ".join(
+                self.classes.names[index] for index in sorted(self.reaches)[:: len(self.reaches) // 5 + 1]
+            )
+            raise InputError(f"{self.name} detects none of the targets. It has a class for ones such as {known}.")
+        if not self.record.is_detector and (missing := sorted(set(targets) - self.reaches)):
             raise InputError(f"The class map of {self.name} leads to no class {self.classes.names[missing[0]]!r}.")
 
     def load(self) -> Classifier:
@@ -101,11 +107,15 @@ def default_victims(classes: Classes) -> list[str]:
     return DEFAULT_VICTIMS
 
 
-def check_surrogates(names: Sequence[str | ModelSpec], demands: Demands) -> list[CheckedModel]:
+def check_surrogates(
+    names: Sequence[str | ModelSpec], demands: Demands, detectors_too: bool = False
+) -> list[CheckedModel]:
     """Where `demands` has no classes, the first surrogate's are the job's."""
     checked = []
     for name in names:
         checked.append(_check(name, demands, "bf16", True))
+        if checked[-1].record.is_detector and not detectors_too:
+            raise InputError(f"{checked[-1].name} is a detector, so it can be a victim but not a surrogate.")
         demands = demands._replace(classes=checked[0].classes)
     return checked
 
@@ -133,7 +143,7 @@ def check_victims(
 def _check(name: str | ModelSpec, demands: Demands, precision: str, is_surrogate: bool) -> CheckedModel:
     spec = resolve(name) if isinstance(name, str) else name
     # Chained stages name the same models again. Users' own files may have changed since, but timm's have not.
-    inspect = _inspect if spec.file or ":" in spec.model else _inspect_once
+    inspect = _inspect if spec.file or spec.paths or ":" in spec.model.removeprefix("transformers:") else _inspect_once
     model = inspect(spec, demands._replace(targets=()), precision, is_surrogate)
     model.require_targets(demands.targets)
     return model
@@ -144,7 +154,7 @@ def _inspect(spec: ModelSpec, demands: Demands, precision: str, is_surrogate: bo
     classifier = load_classifier(spec, demands.classes)
     if is_surrogate:
         classifier.require_gradients()
-    if demands.exam and demands.size:
+    if demands.exam and demands.size and not classifier.is_detector:
         check_accuracy(classifier, demands.exam, demands.size, spec.is_as_published)
     own = classifier.spec
     record = VictimRecord(
@@ -156,8 +166,9 @@ def _inspect(spec: ModelSpec, demands: Demands, precision: str, is_surrogate: bo
         std=list(own.std or ()),
         interpolation=str(own.interpolation),
         class_map=spec.class_map,
+        is_detector=classifier.is_detector,
     )
-    reaches, hashes = frozenset(classifier.mapping.tolist()), frozenset(classifier.weight_hashes())
+    reaches, hashes = classifier.reaches, frozenset(classifier.weight_hashes())
     return CheckedModel(
         replace(spec, name=classifier.name), classifier.classes, record, reaches, hashes, classifier.fingerprint()
     )

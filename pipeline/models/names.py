@@ -7,26 +7,32 @@ from pathlib import Path
 
 from cgnc.classes import Classes
 from cgnc.classifiers.classifier import Classifier
+from cgnc.classifiers.detector import open_model
 from cgnc.classifiers.loading import FACTORY, ModelSpec, load_model
 from cgnc.errors import InputError
 from pipeline.dataset.layout import victim_id
-from pipeline.io import folders, storage
+from pipeline.io import folders, live_models, storage
 from pipeline.io.options import read_toml, validated
 from pipeline.sources.labels import read_class_names
+
+_FOLDERS = ("local-dir:", "transformers:")
 
 
 def resolve(name: str) -> ModelSpec:
     """A model's name, or a TOML file that describes it. Paths become absolute, since workers run elsewhere."""
+    if name.startswith(live_models.PREFIX):
+        return ModelSpec(name, pickled=live_models.pickled(name))
     if not name.lower().endswith(".toml"):
         model = _anchored(name, os.getcwd())
         # The tables' name for it should not depend on where its files lie.
-        kind = "local-dir:" if name.startswith("local-dir:") else ""
-        return ModelSpec(model, name=None if model == name else kind + Path(name.removeprefix(kind)).name)
+        kind = next((one for one in _FOLDERS if name.startswith(one)), "")
+        is_path = model != name or (kind != "local-dir:" and model.removeprefix(kind) in ModelSpec(model).paths)
+        return ModelSpec(model, name=kind + Path(name.removeprefix(kind)).name if is_path else None)
     url = storage.absolute(name)
     folder, _, file = url.rpartition("/")
     spec = validated(ModelSpec, read_toml(url), f"key of {file}")
-    if spec.file or spec.prompts or spec.image_size:
-        raise InputError(f"{file} has a key that a model file does not take: file, prompts or image_size.")
+    if spec.file or spec.prompts or spec.image_size or spec.pickled:
+        raise InputError(f"{file} has a key that a model file does not take: file, prompts, image_size or pickled.")
     if not all(16 <= side <= 2048 for side in spec.shape or ()) or {len(spec.mean or [0]), len(spec.std or [1])} - {
         1,
         3,
@@ -46,11 +52,11 @@ def resolve(name: str) -> ModelSpec:
 def load_classifier(spec: ModelSpec, classes: Classes | None) -> Classifier:
     """Its weights may be on any storage."""
     if spec.weights is None:
-        return Classifier(spec, classes)
+        return open_model(spec, classes)
     if not storage.exists(spec.weights):
         raise InputError(f"The weights of {spec.name} are not at {storage.redacted(spec.weights)}.")
     with storage.on_disk(spec.weights) as weights:
-        return Classifier(replace(spec, weights=str(weights)), classes)
+        return open_model(replace(spec, weights=str(weights)), classes)
 
 
 def table_name(name: str) -> str:
@@ -79,8 +85,13 @@ def _note_url(out: str, name: str) -> str:
 
 
 def _anchored(model: str, folder: str) -> str:
-    if model.startswith("local-dir:"):
-        return "local-dir:" + _beside(folder, model.removeprefix("local-dir:"))
+    kind, _, rest = model.partition(":")
+    # After "transformers:", a path differs from a hub's ORG/REPO by being there, or by how it starts.
+    is_path = kind == "transformers" and (rest.startswith((".", "/", "~")) or os.path.isdir(_beside(folder, rest)))
+    if kind == "local-dir" or is_path:
+        return f"{kind}:{_beside(folder, rest)}"
+    if ModelSpec(model).is_exported:
+        return _beside(folder, model)
     if factory := FACTORY.fullmatch(model):
         module, function = factory.groups()
         file = _beside(folder, module if module.endswith(".py") else module.replace(".", "/") + ".py")

@@ -68,6 +68,8 @@ class Shard:
     """Which of an archive's or a Parquet file's images to take."""
     number: int = 0
     """Its place among the input's shards, which moves the split from one shard to the next."""
+    most: int | None = None
+    """Take only so many of an archive's or a Parquet file's images, drawn by their keys."""
 
     def key_of(self, file: File) -> str:
         return printable(file.name if self.name == "." else f"{self.name}/{file.name}")

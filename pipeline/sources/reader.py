@@ -14,6 +14,7 @@ import tarfile
 import zipfile
 import zlib
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,6 +22,7 @@ import pyarrow.parquet as pq
 from cgnc.classes import Classes
 from cgnc.errors import InputError
 from pipeline.io import storage
+from pipeline.io.hashing import short_hash
 from pipeline.sources.archives import read_archive, require_small
 from pipeline.sources.discover import File, Shard, in_split
 from pipeline.sources.images import MAX_IMAGE_BYTES
@@ -56,6 +58,9 @@ def read_shard(shard: Shard, labelling: Labelling | None) -> Spool:
         raise InputError(f"{shard.name} is no longer there.") from error
     spool.distinguish_keys()
     spool.entries = [entry for place, entry in enumerate(spool.entries, shard.number) if in_split(place, shard.split)]
+    if shard.most:
+        drawn = set(sorted((entry.key for entry in spool.entries), key=partial(short_hash, shard.name))[: shard.most])
+        spool.entries = [entry for entry in spool.entries if entry.key in drawn]
     return spool
 
 
