@@ -100,7 +100,8 @@ class LearningOptions(BudgetOptions, ClusterOptions, OutputOptions):
     targets: Targets | None = None
     """N8, C20, C50, C100, C200, all, or indices, WordNet ids or names, separated by commas."""
     surrogates: Names | None = None
-    """The classifiers to train against. Default: resnet50.tv_in1k, or the parent's when fine-tuning."""
+    """The classifiers to train against. Default: resnet50.tv_in1k, which the fast preset follows with small CNNs and
+    transformers. When fine-tuning, the parent's."""
     seed: Seed = 0
     """Fixes the initial weights, the order of the photos and their views."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 15

@@ -129,13 +129,22 @@ class FastNetwork(Network):
     """By slot. Only a frozen copy has it."""
 
     def __init__(
-        self, text: Tensor, conditions: Tensor, size: int, one_hot: bool = False, varied: bool = False
+        self,
+        text: Tensor,
+        conditions: Tensor,
+        size: int,
+        one_hot: bool = False,
+        varied: bool = False,
+        tile: float = 0.5,
     ) -> None:
-        """With `varied`, each sample lays the tile out in its own way. Format 1 has one layout for all."""
+        """With `varied`, each sample lays the tile out in its own way. `tile` is its side, as a share of `size`.
+
+        The defaults are format 1's.
+        """
         super().__init__(text, conditions, one_hot)
-        self.size, self.varied = size, varied
-        # Half the image, as long as that leaves room for an object.
-        self.side = -(-(size // 2 if size >= 128 else size) // BLOCK) * BLOCK
+        self.size, self.varied, self.tile = size, varied, tile
+        # In a small image, a part of it would leave no room for an object.
+        self.side = -(-(int(size * tile + 1e-6) if size >= 128 else size) // BLOCK) * BLOCK
         self.bank = TileBank(text, self.side, one_hot)
         self.gains = nn.Parameter(torch.tensor([*DETAIL.values()])[:, None].repeat(1, 3))
         self.refiner = Refiner(conditions.shape[1])
@@ -172,7 +181,8 @@ class FastNetwork(Network):
         rows, columns = seen.shape[1:3]
         if self.varied and seeds:
             ys, xs = _block_places(rows, columns, seen.device)
-            laid = [laid_out(self.enlarged_tile(slot), seed, ys, xs) for slot, seed in zip(slots.tolist(), seeds)]
+            tiles = map(self.enlarged_tile, slots.tolist())
+            laid = [laid_out(tile, seed, ys, xs, self.size // 2) for tile, seed in zip(tiles, seeds)]
             pattern = torch.stack(laid).flatten(3)
         else:
             pattern = self.tiles(slots)
@@ -188,7 +198,10 @@ class FastNetwork(Network):
     def tiles(self, slots: Tensor) -> Tensor:
         slots = upload(slots, self.text.device)
         if self.training:  # The tile lies anywhere, so that it has to work wherever the photo's subject is.
-            return _blocks(_rolled(self.bank(slots), torch.randint(self.side, (len(slots), 2))))
+            tiles = _rolled(self.bank(slots), torch.randint(self.side, (len(slots), 2)))
+            if self.varied:  # Half of the layouts are mirrored.
+                tiles = tiles.where(upload(torch.randint(2, (len(slots), 1, 1, 1)) == 0, tiles.device), tiles.flip(3))
+            return _blocks(tiles)
         return _blocks(self.bank.placed(slots))
 
     def store_derived(self) -> None:
@@ -223,7 +236,7 @@ class FastNetwork(Network):
 
     def _with_tile(self, text: Tensor, condition: Tensor, entry: Tensor) -> "FastNetwork":
         with torch.random.fork_rng(devices=[]):
-            network = FastNetwork(text, condition, self.size, self.one_hot, self.varied)
+            network = FastNetwork(text, condition, self.size, self.one_hot, self.varied, self.tile)
         own = {name: tensor for name, tensor in self.state_dict().items() if name.startswith(("gains", "refiner"))}
         network.load_state_dict(own | {"bank.entries": entry}, strict=False)
         return network.to(text.device)

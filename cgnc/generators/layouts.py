@@ -35,15 +35,17 @@ def enlarged(tile: Tensor) -> Tensor:
     return wrapped[0, :, 2 * FINER : -2 * FINER, 2 * FINER : -2 * FINER].permute(1, 2, 0).contiguous()
 
 
-def laid_out(tile: Tensor, seed: str, ys: Tensor, xs: Tensor) -> Tensor:
-    """The colour of an enlarged tile at each place in the image. `ys` and `xs` are int32, and broadcast."""
+def laid_out(tile: Tensor, seed: str, ys: Tensor, xs: Tensor, middle: int) -> Tensor:
+    """The colour of an enlarged tile at each place in the image. `ys` and `xs` are int32, and broadcast.
+
+    It is turned, zoomed and mirrored about the pixel whose row and column are `middle`.
+    """
     side, draw, whole = len(tile), random.Random(seed), 2**_BITS
     turn, zoom = draw.uniform(-MOST_TURN, MOST_TURN), math.exp(draw.uniform(-MOST_ZOOM, MOST_ZOOM))
     mirror, step = draw.choice((-1, 1)), whole * FINER / side / zoom
     cos, sin = round(step * math.cos(turn)), round(step * math.sin(turn))
-    top, left = (round(whole * draw.uniform(-MOST_SHIFT, MOST_SHIFT)) for _ in range(2))
-    # It turns about the corner where its first four repeats meet, which is the middle of an image of the usual size.
-    ys, xs = ys - side // FINER, (xs - side // FINER) * mirror
+    top, left = (round(whole * (middle * FINER / side + draw.uniform(-MOST_SHIFT, MOST_SHIFT))) for _ in range(2))
+    ys, xs = ys - middle, (xs - middle) * mirror
     down, across = (ys * cos + top) + xs * sin, (ys * -sin + left) + xs * cos
     row, column = (part.bitwise_and_(whole - 1).mul_(side).bitwise_right_shift_(_BITS) for part in (down, across))
     return tile.flatten(0, 1).index_select(0, column.add_(row, alpha=side).flatten()).view(*row.shape, 3)

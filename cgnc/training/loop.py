@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +20,7 @@ from cgnc.errors import JobError
 from cgnc.generators.generator import Generator
 from cgnc.tensor_files import packed, unpack
 from cgnc.training import views
+from cgnc.training.dealing import Dealer
 from cgnc.training.losses import LOSSES, Loss
 from cgnc.training.masks import patch_mask, patch_side
 from cgnc.training.recipe import Budget, Recipe
@@ -46,7 +47,7 @@ class State:
     """The progress at which the second recipe took over."""
     loss: float | None = None
     held_out: float | None = None
-    """Latest targeted success of the held-out photos, on the surrogates."""
+    """Latest targeted success of the held-out photos, on the first surrogate."""
     history: list[dict[str, float | None]] = field(default_factory=list)
     data: Any = None
     """The caller's place in its stream of photos, which checkpoints keep."""
@@ -56,7 +57,7 @@ class Training:
     """Trains `generator` in place, on the surrogates' device.
 
     With `workers` above 1, each rank of the default process group passes its own `rows` of every global batch.
-    `later` gets what is left of the budget after `recipe.most_steps`, and keeps the batch, views, loss and betas.
+    `later` gets the budget that is left when the schedule of `recipe` ends. It keeps the batch, views, loss and betas.
 
         surrogate = Classifier("resnet50.tv_in1k").tuned(low_precision=True)
         training = Training(generator, [surrogate], PRESETS["fast"].train, Budget(steps=500))
@@ -88,7 +89,7 @@ class Training:
         groups = self._parameter_groups(recipe)
         self.optimiser = torch.optim.AdamW(groups, betas=recipe.betas, weight_decay=0, fused=True)
         self.later = later and recipe.followed_by(later)
-        self._last_step = recipe.last_step(len(self.targets)) if later else math.inf
+        self.dealer = Dealer(len(self.targets), recipe.batch, recipe.balance, self._seed, self.device)
         self.state = State()
 
     def run(self, batches: Iterator[tuple[Tensor, Any]], held_out: Tensor | None = None) -> Iterator[State]:
@@ -106,7 +107,7 @@ class Training:
             state.step_seconds += time.perf_counter() - began
             state.step, state.seconds = state.step + 1, self._shared_clock(time.monotonic() - started)
             state.progress = self.budget.progress(state.step, state.seconds)
-            if state.step == self._last_step:
+            if self.later and state.handover is None and state.progress < 1 <= self._scheduled()[1]:
                 state.handover = state.progress
                 self.optimiser.state.clear()  # The second recipe's gradients are of another size.
             scoring = self._scoring_is_due(held_out)
@@ -126,6 +127,7 @@ class Training:
     def checkpoint(self, path: Path) -> None:
         """To a file, since as bytes it would be held twice more, and it is three times the generator's size."""
         tensors = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
+        tensors |= {"dealer.cards": self.dealer.cards, "dealer.tally": self.dealer.tally}
         for number, moments in self.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser.{number}.{name}": tensor for name, tensor in moments.items()}
         plain, about = packed(tensors, asdict(self.state))
@@ -141,6 +143,7 @@ class Training:
             # The fused optimiser walks raw memory, so a moment needs its parameter's layout.
             laid_out = torch.empty_like(stored if kind == "step" else parameters[int(number)]).copy_(stored)
             moments.setdefault(int(number), {})[kind] = laid_out
+        self.dealer.cards, self.dealer.tally = tensors.pop("dealer.cards"), tensors.pop("dealer.tally").to(self.device)
         self.network.load_state_dict({key.removeprefix("network."): tensor for key, tensor in tensors.items()})
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         self.state = State(**state)
@@ -154,22 +157,25 @@ class Training:
         state = self.state
         if self.later and state.handover is not None:
             return self.later, (state.progress - state.handover) / (1 - state.handover)
-        return self.recipe, max(state.progress, state.step / self._last_step)
+        if self.later:
+            return self.recipe, self.recipe.first_stage_progress(state.progress, state.step, len(self.targets))
+        return self.recipe, state.progress
 
     def _step(self, photos: Tensor) -> Tensor:
         (recipe, progress), own = self._scheduled(), self.generator.description
         for group, full in zip(self.optimiser.param_groups, self._parameter_groups(recipe)):
             group |= full | {"lr": full["lr"] * recipe.rate_at(progress)}
         difficulty = recipe.difficulty_at(progress, self.views_seen / len(self.targets))
-        slots = self._slots()[self.rows]
+        slots = self.dealer.slots(self.state.step)[self.rows]
         targets = upload(self.targets[slots], self.device)
         self.network.train()
-        total = torch.zeros((), device=self.device)
+        surrogates = recipe.surrogates_at(self.surrogates, self.state.step)
+        total, counted = torch.zeros((), device=self.device), torch.zeros_like(self.dealer.tally)
         # Every draw follows from the step, so that a resumed run is the unbroken one. Dropout uses torch's own stream.
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(self._seed("step", self.state.step, self.rank))
             zoom = self._seed("zoom", self.state.step) / 2**56
-            whole = not all(surrogate.takes_window(recipe.window) for surrogate in self.surrogates)
+            whole = not all(surrogate.takes_window(recipe.window) for surrogate in surrogates)
             for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, difficulty, whole, zoom):
                 with autocast(self.device):
                     delta = (self._parallel or self.network)(view.images, slots) * (
@@ -181,27 +187,26 @@ class Training:
                     )
                     delta = delta * upload(mask, self.device)
                 adversarial = (view.images + delta).clamp(0, 1)
-                each = [self.loss(view.logits(adversarial, one, recipe.softness), targets) for one in self.surrogates]
-                loss = torch.stack(each).mean(0).sum() / recipe.batch
+                if recipe.ensemble == "in-turn":
+                    adversarial.register_hook(self._evened)
+                logits = [view.logits(adversarial, one, recipe.softness) for one in surrogates]
+                loss = torch.stack([self.loss(one, targets) for one in logits]).mean(0).sum() / recipe.batch
+                counted += self.dealer.counted(slots, logits[0].argmax(1) == targets)
                 # One view at a time, so that only one view's activations are held.
                 # DistributedDataParallel takes the mean of the ranks' gradients, and their sum is wanted.
                 (loss * self.workers).backward()
                 total += loss.detach()
         if self.workers > 1:
             distributed.all_reduce(total)
+            distributed.all_reduce(counted)
+        self.dealer.note(self.state.step, counted)
         self.optimiser.step()
         self.optimiser.zero_grad()
         return total
 
-    def _slots(self) -> Tensor:
-        """Dealt from shuffled decks of the targets, so that each class gets the same share."""
-        batch, count = self.recipe.batch, len(self.targets)
-        first = self.state.step * batch
-        decks = range(first // count, (first + batch - 1) // count + 1)
-        dealt = [
-            torch.randperm(count, generator=torch.Generator().manual_seed(self._seed("deck", deck))) for deck in decks
-        ]
-        return torch.cat(dealt)[first % count :][:batch]
+    def _evened(self, gradient: Tensor) -> Tensor:
+        """Each view's gradient at one length. A transformer's can be many times a CNN's, and would drown it."""
+        return F.normalize(gradient, dim=(1, 2, 3), eps=1e-30) * self.workers
 
     def _seed(self, *parts: object) -> int:
         return int.from_bytes(hashlib.sha256(repr((self.seed, *parts)).encode()).digest()[:7])
@@ -230,7 +235,7 @@ class Training:
         state = self.state
         self.network.store_derived()
         if held_out is not None and self.rank == 0:
-            state.held_out = fmean(success(self.generator, held_out, one) for one in self.surrogates)
+            state.held_out = success(self.generator, held_out, self.surrogates[0])
         point = {
             "step": state.step,
             "views": self.views_seen,
@@ -238,6 +243,9 @@ class Training:
             "step_seconds": round(state.step_seconds, 1),
             "progress": state.progress,
         }
+        if self.dealer.has_judged(state.step):
+            standing, slot = self.dealer.standing().min(0)
+            point |= {"weakest": int(self.targets[slot]), "weakest_standing": round(float(standing), 3)}
         state.history.append(point | {"loss": state.loss, "held_out": state.held_out})
 
 

@@ -1,6 +1,6 @@
 """How a generator is trained. A preset is data: every one runs through the same loop."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -72,8 +72,16 @@ class Recipe:
     """How far the gradient of the surrogate's deep ReLUs is smoothed. 0 is their true gradient."""
     least_eps: int = 0
     """A generator with a smaller eps trains at this one. In 255ths."""
+    ensemble: Literal["mean", "first", "in-turn"] = "mean"
+    """Of several surrogates, a step takes the mean loss of all, the first alone, or the next in turn."""
+    balance: bool = False
+    """Give more views to the classes that lag."""
+    first_share: float = 1
+    """This recipe's schedule takes this share of the budget, and fine-tuning's then takes over."""
+    least_steps: int = 0
+    """But it gets at least so many steps, where the budget has them."""
     most_steps: int = 0
-    """In a longer run, this recipe's schedule ends at this step and fine-tuning's takes over. 0 means never."""
+    """And at most so many. 0 means that it takes the whole run."""
 
     def __post_init__(self) -> None:
         checks = {
@@ -85,7 +93,8 @@ class Recipe:
             "zoom must rise, within 0.25 to 4": 0.25 <= self.zoom[0] <= self.zoom[1] <= 4,
             "softness must be from 0 to 1": 0 <= self.softness <= 1,
             "least_eps must be from 0 to 255": 0 <= self.least_eps <= 255,
-            "most_steps must not be below 0": self.most_steps >= 0,
+            "first_share must be above 0, and at most 1": 0 < self.first_share <= 1,
+            "least_steps and most_steps must not be below 0": min(self.least_steps, self.most_steps) >= 0,
             "views must not be empty": bool(self.views),
         }
         if broken := [rule for rule, holds in checks.items() if not holds]:
@@ -98,12 +107,20 @@ class Recipe:
         """The recipe is tuned for two views of each class in every step. With more classes, that takes more steps."""
         return max(1, 2 * classes / self.batch)
 
-    def last_step(self, classes: int) -> float:
-        return round(self.most_steps * self.steps_per_two_views(classes)) or math.inf
+    def surrogates_at[T](self, surrogates: Sequence[T], step: int) -> Sequence[T]:
+        if self.ensemble == "mean":
+            return surrogates
+        return [surrogates[step % len(surrogates) if self.ensemble == "in-turn" else 0]]
+
+    def first_stage_progress(self, progress: float, step: int, classes: int) -> float:
+        """How far this recipe's schedule has come, at this `progress` through a budget that another one shares."""
+        steps = step / self.steps_per_two_views(classes)
+        by_share = min(progress / self.first_share, steps / self.least_steps if self.least_steps else 1)
+        return min(1, max(progress, by_share, steps / self.most_steps))
 
     def followed_by(self, other: "Recipe") -> "Recipe | None":
-        """`other` as it runs after `most_steps`, where there is such a limit: some fields hold for a whole run."""
-        kept: dict[str, Any] = {name: getattr(self, name) for name in ("batch", "views", "loss", "betas")}
+        """`other` as it runs after this one, where `most_steps` allows that: some fields hold for a whole run."""
+        kept: dict[str, Any] = {name: getattr(self, name) for name in ("batch", "views", "loss", "betas", "balance")}
         return replace(other, most_steps=0, **kept) if self.most_steps else None
 
     def difficulty_at(self, progress: float, views_per_class: float) -> Difficulty:
@@ -138,33 +155,38 @@ _FAST = Recipe(
     views=("window",),
     contrast=(0.1, 1.3),
     warm_share=0.6,
-    zoom=(0.8, 1.5),
+    zoom=(0.7, 1.3),
     warp=0.15,
     least_eps=16,
-    most_steps=12_000,
+    ensemble="first",
+    balance=True,
+    first_share=0.3,
+    least_steps=1500,
+    most_steps=4000,
 )
 _FAST_MFT = replace(
     _FAST,
     batch=8,
-    learning_rate=0.04,
+    learning_rate=0.05,
     weight_decay=0.004,
     decay_share=1,
     warm_share=0,
-    window=5 / 7,
+    window=1,
     mask_ratio=0.1,
     contrast=(1.15, 1.15),
-    zoom=(0.65, 1.5),
+    zoom=(0.75, 1.35),
     softness=0.33,
+    ensemble="in-turn",
     most_steps=0,
 )
-_FAST_PRESET = Preset("fast", _FAST, _FAST_MFT, Budget(seconds=600), Budget(steps=500), {"varied": True})
+_FAST_PRESET = Preset("fast", _FAST, _FAST_MFT, Budget(seconds=600), Budget(steps=500), {"varied": True, "tile": 4 / 7})
 _ONE_VIEW = Recipe(views=("centre",))
 
 PRESETS = {
     "fast": _FAST_PRESET,
     "paper": Preset("paper"),
     # Ablations.
-    "fast-one-hot": replace(_FAST_PRESET, options={"varied": True, "one_hot": True}),
+    "fast-one-hot": replace(_FAST_PRESET, options=_FAST_PRESET.options | {"one_hot": True}),
     "paper-no-attention": Preset("paper", options={"attention": False}),
     "paper-one-hot": Preset("paper", options={"attention": False, "one_hot": True}),
     # Baselines.

@@ -75,11 +75,13 @@ def _windows(photos: Tensor, size: int, recipe: Recipe, strength: float, whole: 
     low, high = map(math.log, recipe.zoom)
     zoom = math.exp((low + (high - low) * zoom_draw) * strength)
     # Few distinct shapes, since each costs the backend a new choice of kernels.
-    side = min(max(16, 4 * round(size * share / zoom / 4)), photos.shape[-1])
+    wanted = max(16, 4 * round(size * share / zoom / 4))
+    side = min(wanted, photos.shape[-1])
     corners = torch.randint(photos.shape[-1] - side + 1, (len(photos), 2)).tolist()
     windows = torch.stack([photo[:, y : y + side, x : x + side] for photo, (y, x) in zip(photos, corners)])
     angle, stretch = (2 * torch.rand(2, len(photos)) - 1) * recipe.warp * strength
-    return View(windows, share, upload(warps(angle, stretch), photos.device))
+    # A window that is larger than the photo is filled by reflection.
+    return View(windows, share, upload(warps(angle, stretch) * (wanted / side), photos.device))
 
 
 def warps(angle: Tensor, stretch: Tensor) -> Tensor:

@@ -67,10 +67,10 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
         # With steps, a class's training does not depend on the others, so more targets extend the output.
         "targets": sorted(indices) if whole.seconds else None,
     }
-    check_folder(url, settings)
     folder = storage.join(url, folders.PER_CLASS)
     stored = set(storage.names(folder))
     missing = [own.target(index, prompts.get(index)) for index in indices if _file_name(index) not in stored]
+    check_folder(url, settings if missing else planning.with_stored_defaults(url, settings, config))
     if config.dry_run:
         parallel = config.parallel or resources.DEFAULT_WORKERS
         return {"classes": len(indices), "to do": len(missing), "budget": str(whole), "parallel": parallel}

@@ -12,7 +12,6 @@ from pipeline.io.console import say
 from pipeline.io.options import configure, output_url
 from pipeline.models.accuracy import Exam
 from pipeline.models.checked import (
-    DEFAULT_SURROGATE,
     DEFAULT_TRANSFORMER,
     DEFAULT_VICTIMS,
     Demands,
@@ -25,7 +24,7 @@ from pipeline.sources.discover import Shard, Split, discover
 from pipeline.sources.labels import labelling
 from pipeline.sources.listing import Data
 from pipeline.sources.preview import preview
-from pipeline.training.planning import check_judge, prompts_by_index
+from pipeline.training.planning import check_judge, prompts_by_index, surrogate_names
 from schemas.configs import FinetuneConfig, MaskOptions, RunConfig, SampleOptions, TrainConfig
 
 FINETUNE_SHARE = 1 / 3
@@ -46,9 +45,9 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
     eval_split: Split = "all" if config.eval_data else "held-out"
 
     # What the later stages would refuse is refused now, not after the training.
-    named = config.surrogates or [DEFAULT_SURROGATE]
+    named = surrogate_names(config)
     surrogates, classes, targets, size = job_surrogates(named, config.targets, config.size)
-    victims = config.victims or _default_victims(named, classes)
+    victims = config.victims or _default_victims(config.surrogates or named[:1], classes)
     labels = labelling(classes, config)
     shards = discover(eval_data, labels, eval_split).shards
     demands = Demands(classes, size, targets, tuple(prompts_by_index(classes, config.prompts).items()))
@@ -58,7 +57,7 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
         say("Some of --eval-data is in DATA too. Success on photos that were trained on is too high an estimate.")
 
     shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose}
-    learning = shared | {"surrogates": named, "split": "all" if config.eval_data else "train"}
+    learning = shared | {"surrogates": config.surrogates, "split": "all" if config.eval_data else "train"}
     training = config.model_dump(include=set(TrainConfig.model_fields)) | learning
     tuning = config.model_dump(include={*MaskOptions.model_fields, "checkpoint_seconds"}) | learning
     sampling = (
@@ -91,7 +90,7 @@ def _run_from_generator(data: Data, url: str, config: RunConfig) -> dict[str, An
     own = read_generator(first := find_generators(config.generator)[0]).description
     victims = config.victims
     if not victims:
-        surrogates = config.surrogates or [one.spec.file or one.spec.model for one in own_surrogates(first, own)]
+        surrogates = config.surrogates or [one.spec.file or one.spec.model for one in own_surrogates(first, own)[:1]]
         victims = _default_victims(surrogates, own.classes)
     stated = config.model_dump(include={"eps", "size", "targets"} & config.model_fields_set)
     shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose}

@@ -26,7 +26,9 @@ from pipeline.training.planning import (
     plan_setup,
     preset_named,
     prompts_by_index,
+    surrogate_names,
     warn_if_stuck,
+    with_stored_defaults,
 )
 from pipeline.training.tasks import Task, Trial
 from schemas.configs import ClusterOptions, TrainConfig
@@ -36,24 +38,14 @@ class Planned(NamedTuple):
     out: str
     description: Description
     task: Task
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Without what has no part in training. `format` is that of this record."""
-        options = {name: value for name, value in self.description.options.items() if name != "varied"}
-        own = {
-            "format": 1,
-            "options": options,
-            "fingerprints": None,
-            "other_prompts": self.description.other_prompts or None,
-        }
-        return self.description.to_json() | own | {"data": self.task.setup.data_settings}
+    settings: dict[str, Any]
+    """What ties `out` to this training."""
 
 
 def train(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
     """Write `out`/generator.safetensors and its curve, metrics.jsonl. A rerun goes on from the last checkpoint."""
     config = configure(TrainConfig, options | {"out": out})
-    url, description, task = planned = plan_training(TrainingData(data), config)
+    url, description, task, _ = planned = plan_training(TrainingData(data), config)
     if config.dry_run:
         say_notes(task.setup.notes)
         return {
@@ -82,7 +74,7 @@ def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
     later = recipe.followed_by(changed_recipe(preset.finetune, config.recipe))
     if config.workers > recipe.batch:
         raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
-    surrogates, classes, indices, size = job_surrogates(config.surrogates, config.targets, config.size)
+    surrogates, classes, indices, size = job_surrogates(surrogate_names(config), config.targets, config.size)
     if preset.single_target and len(indices) > 1:
         raise InputError(
             f"The preset {config.preset} trains one generator per target. Give one, such as --targets {indices[0]}."
@@ -117,18 +109,20 @@ def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
         partial(Generator.create, description, config.seed),
     )
     result, metrics = storage.join(out, folders.GENERATOR), storage.join(out, "metrics.jsonl")
-    planned = Planned(
-        out, description, Task(out.rpartition("/")[2], result, setup, start, [trial], budget, later, metrics)
-    )
-    check_folder(out, planned.settings)
-    return planned
+    # A fingerprint's last digits depend on the machine.
+    own = {"fingerprints": None, "other_prompts": description.other_prompts or None, "data": setup.data_settings}
+    settings = description.to_json() | own
+    settings = with_stored_defaults(out, settings, config) if storage.exists(result) else settings
+    check_folder(out, settings)
+    task = Task(out.rpartition("/")[2], result, setup, start, [trial], budget, later, metrics)
+    return Planned(out, description, task, settings)
 
 
 def train_planned(plans: list[Planned], status_folder: str, config: ClusterOptions, workers: int | None = None) -> None:
     """`workers` share each batch. Without them, the generators train side by side, one to each GPU or 4 cores."""
     tasks, left = [], []
     for planned in plans:
-        out, own, task = planned
+        out, own, task, _ = planned
         if storage.exists(task.result):
             claim_folder(out, planned.settings, must_be_empty=True)
             continue

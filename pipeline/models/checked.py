@@ -19,6 +19,15 @@ from pipeline.models.stored_answers import check_same_answers
 from schemas.manifest import VictimRecord
 
 DEFAULT_SURROGATE = "resnet50.tv_in1k"
+DEFAULT_ENSEMBLE = [
+    DEFAULT_SURROGATE,
+    "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "convnext_atto.d2_in1k",
+    "deit_tiny_patch16_224.fb_in1k",
+    "resnet18.tv_in1k",
+    "vit_small_patch16_224.augreg_in21k_ft_in1k",
+]
+"""The surrogates of the `fast` generator. At equal cost, many small models teach it more than a few large ones."""
 DEFAULT_VICTIMS = [DEFAULT_SURROGATE, "densenet121.tv_in1k", "inception_v3.tv_in1k", "vgg16.tv_in1k"]
 DEFAULT_TRANSFORMER = "swin_tiny_patch4_window7_224.ms_in1k"
 """`run` adds it to the default victims: transformers are fooled far less, and are what people deploy."""

@@ -8,19 +8,30 @@ from typing import Any
 from cgnc.classes import Classes
 from cgnc.errors import InputError, did_you_mean
 from cgnc.generators.generator import Description
+from cgnc.training.dealing import LAGGING_BELOW
 from cgnc.training.recipe import PRESETS, Preset, Recipe
+from pipeline.io import folders, storage
 from pipeline.io.console import say
 from pipeline.io.options import validated
 from pipeline.models.accuracy import Exam
-from pipeline.models.checked import CheckedModel, Demands, check_surrogates, check_victims, identities
+from pipeline.models.checked import (
+    DEFAULT_ENSEMBLE,
+    DEFAULT_SURROGATE,
+    CheckedModel,
+    Demands,
+    check_surrogates,
+    check_victims,
+    identities,
+)
 from pipeline.sources.discover import Sources, Split, discover
 from pipeline.sources.labels import Labelling
 from pipeline.sources.listing import Data
 from pipeline.sources.preview import Preview, describe_preview, preview
 from pipeline.training.tasks import Setup
-from schemas.configs import FinetuneConfig, MaskOptions, TrainConfig
+from schemas.configs import FinetuneConfig, MaskOptions, NewGeneratorOptions, TrainConfig
 
-DEFAULT_VALIDATION_MODEL = "resnet18.tv_in1k"
+DEFAULT_VALIDATION_MODELS = ("resnet18.tv_in1k", "resnet18.a1_in1k")
+"""The first that is not a surrogate."""
 _STUCK_BELOW = 0.05
 
 
@@ -28,6 +39,25 @@ def preset_named(name: str) -> Preset:
     if name not in PRESETS:
         raise InputError(f"There is no preset {name!r}. There are {', '.join(PRESETS)}.{did_you_mean(name, PRESETS)}")
     return PRESETS[name]
+
+
+def surrogate_names(config: NewGeneratorOptions) -> list[str]:
+    is_fast = preset_named(config.preset).architecture == "fast"
+    return config.surrogates or (DEFAULT_ENSEMBLE if is_fast else [DEFAULT_SURROGATE])
+
+
+def with_stored_defaults(out: str, settings: dict[str, Any], config: TrainConfig | FinetuneConfig) -> dict[str, Any]:
+    """`settings`, to be compared with those of finished work in `out`.
+
+    Version 0.1.0 had other defaults, so for its work only what this command states is compared.
+    """
+    stored = storage.read_json(folders.hidden(out, "settings.json"))
+    if not stored or "ensemble" in stored.get("recipe", ["ensemble"]):
+        return settings
+    stated = {"preset", "seed", "steps", "seconds", "mask_ratio", *config.recipe}
+    recipe = stored["recipe"] | {key: value for key, value in settings["recipe"].items() if key in stated}
+    kept = {"format", "options", "fingerprints", *["surrogates"] * (not config.surrogates)}
+    return settings | {key: stored.get(key) for key in kept} | {"recipe": recipe}
 
 
 def changed_recipe(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
@@ -86,10 +116,11 @@ def check_judge(config: MaskOptions, surrogates: list[CheckedModel], demands: De
     """The model that chooses the mask ratio, under --mask-ratio auto."""
     if config.mask_ratio != "auto":
         return None
-    (judge,) = check_victims([config.validation_model or DEFAULT_VALIDATION_MODEL], demands, "bf16")
-    if judge.is_one_of(*identities(surrogates)):
-        raise InputError(f"{judge.name} is a surrogate, so it cannot judge transfer. Give another --validation-model.")
-    return judge
+    for name in [config.validation_model] if config.validation_model else DEFAULT_VALIDATION_MODELS:
+        (judge,) = check_victims([name], demands, "bf16")
+        if not judge.is_one_of(*identities(surrogates)):
+            return judge
+    raise InputError(f"{judge.name} is a surrogate, so it cannot judge transfer. Give another --validation-model.")
 
 
 def warn_if_stuck(description: Description) -> None:
@@ -99,4 +130,9 @@ def warn_if_stuck(description: Description) -> None:
         say(
             f"Training of {what} is stuck or too short: after {last['views']:,} views, "
             f"{last['held_out']:.0%} of held-out photos fool the surrogate. Give it more time, or another --seed."
+        )
+    elif (last.get("weakest_standing") or 1) < LAGGING_BELOW:
+        say(
+            f"The class {description.classes.names[int(last['weakest'] or 0)]} lags: on the surrogates it has "
+            f"{last['weakest_standing']:.0%} of the mean success. Fine-tune it, or train with another --seed."
         )

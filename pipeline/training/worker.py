@@ -11,6 +11,7 @@ import torch
 from cgnc.classifiers.classifier import Classifier
 from cgnc.errors import InputError, JobError
 from cgnc.generators.generator import Generator
+from cgnc.training.dealing import LAGGING_BELOW
 from cgnc.training.loop import Diverged, Training, success
 from cgnc.training.losses import Loss
 from pipeline.io import storage
@@ -98,6 +99,8 @@ class _Trainer:
                     continue
                 line = f"{task.name}: {training.views_seen / state.seconds:.0f} views a second, loss {state.loss:.2f}"
                 line += "" if state.held_out is None else f", held-out success {state.held_out:.0%}"
+                if state.history and ((last := state.history[-1]).get("weakest_standing") or 1) < LAGGING_BELOW:
+                    line += f", {generator.description.classes.names[int(last['weakest'] or 0)]} lags"
                 self.progress.update(task.name, (trial + state.progress) / len(task.trials), line)
                 if task.metrics and len(state.history) > points:
                     points = len(state.history)
