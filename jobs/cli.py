@@ -41,9 +41,10 @@ Dataset = Annotated[str, Parameter(name="DATASET", help="The folder that generat
 Models = Annotated[
     list[str], Parameter(name="MODEL", help="timm names, transformers:ORG/REPO, or .onnx, .pt2 or .toml files.")
 ]
+Model = Annotated[str, Parameter(name="MODEL", help="A timm name, transformers:ORG/REPO, or a .pt2 or .toml file.")]
 Out = Annotated[str, Parameter(help="Where to write: a path or a URL. The same command again resumes it.")]
 Config = Annotated[str | None, Parameter(help="A TOML file with any of these options. Flags win over it.")]
-_ORDER_IN_HELP = """demo audit run train finetune generate evaluate stats sql report export
+_ORDER_IN_HELP = """demo audit harden run train finetune generate evaluate stats sql report export
     describe verify status pack import reproduce"""
 _GATE_FAILURES = {
     "failed": ("A transfer success is above --fail-above.", 3),
@@ -189,16 +190,26 @@ def _show_run(result: dict[str, Any]) -> None:
     _show(result)
 
 
+def _show_rows(rows: list[dict[str, Any]]) -> None:
+    import pyarrow as pa
+
+    _show_table(pa.table({name: [row.get(name) for row in rows] for name in max(rows, key=len)}), "table")
+
+
+def _show_hardened(result: dict[str, Any]) -> None:
+    if "rows" in result:  # A dry run has none.
+        _show_rows(result["rows"])
+        result = {"\nModel": result["model"], "Report": result["report"]}
+    _show(result)
+
+
 def _show_audit(result: dict[str, Any]) -> None:
     if "report" not in result:  # A dry run has none.
         _show(result)
         return
-    import pyarrow as pa
-
     from pipeline.io.escaping import one_line
 
-    rows = result["rows"]
-    _show_table(pa.table({name: [row.get(name) for row in rows] for name in max(rows, key=len)}), "table")
+    _show_rows(result["rows"])
     for victim, sentences in result["verdicts"].items():
         print(f"\n{one_line(victim)}", *(f"  {one_line(sentence)}" for sentence in sentences), sep="\n")
     print(f"\nReport: {result['report']}")
@@ -219,6 +230,7 @@ def _terminate(*_: object) -> None:
 
 app.command(demo)
 _add_command("audit", "Find out how easily your own models are fooled.", Models, configs.AuditConfig, _show_audit)
+_add_command("harden", "Make a model harder to fool, and test the result.", Model, configs.HardenConfig, _show_hardened)
 _add_command("run", "Train, fine-tune, generate and report.", Data, configs.RunConfig, _show_run)
 _add_command("train", "Train one generator for many targets.", Data, configs.TrainConfig, _show)
 _add_command("finetune", "Fine-tune one generator per class, with masks (MFT).", Data, configs.FinetuneConfig, _show)

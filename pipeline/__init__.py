@@ -15,6 +15,7 @@ _MODULES = {
     for name in (
         "demo",
         "audit",
+        "harden",
         "run",
         "train",
         "finetune",

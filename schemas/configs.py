@@ -42,6 +42,7 @@ Bounds = Annotated[
 ]
 Size = Annotated[int, Field(ge=16, le=2048)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Minutes = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -86,7 +87,7 @@ class LabelOptions(Options):
 class BudgetOptions(Options):
     steps: Count | None = None
     """Optimiser steps. When fine-tuning, for each class."""
-    minutes: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    minutes: Minutes | None = None
     """Training time of the whole command. The schedule is fitted to it."""
 
     @model_validator(mode="after")
@@ -218,6 +219,41 @@ class AuditConfig(LabelOptions, ScoringOptions, ClusterOptions, OutputOptions, B
     """The seed of every job."""
 
 
+class HardenConfig(LabelOptions, BudgetOptions, ClusterOptions, OutputOptions):
+    model: Annotated[str | None, Field(exclude=True)] = None
+    """The model, where it is given in a config file."""
+    data: Paths = []
+    """Photos to train on, which need no labels, or a dataset that generate wrote."""
+    eval_data: Paths = []
+    """Other photos, to test the result on. With labels, accuracy is measured too."""
+    generator: Paths = []
+    """Generators of your own to learn from, beside the one that trains against the model."""
+    steps: Count | None = None
+    """Optimiser steps."""
+    minutes: Minutes | None = None
+    """Training time, without the test. Default: 10."""
+    eps: Eps = 16
+    """The bound to defend against, in 255ths."""
+    size: Size | None = None
+    """Side of the images, in pixels. Default: the model's."""
+    workers: Count = 1
+    """Data-parallel workers, which share one global batch."""
+    recipe: dict[str, Any] = {}
+    """Fields of the recipe to change. See docs/hardening.md."""
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 15
+    """The least time between checkpoints."""
+    surrogates: Names | None = None
+    """What the test's fresh attacker trains against. Default: densenet121.tv_in1k, or else the original model."""
+    attack_minutes: Minutes = 3
+    """Training time of each of the test's three attackers."""
+    attack_steps: Count | None = None
+    """In place of that, their steps. The Logit attack then takes at most as many."""
+    photos: Count = 200
+    """Test on at most so many photos, drawn from all over --eval-data."""
+    seed: Annotated[int, Field(ge=0, lt=2**62)] = 0
+    """The seed of every job."""
+
+
 class StatsConfig(FormatOptions):
     by: Names | None = None
     """Any of victim, target, generator, kind, surrogate, defence, eps, label, dataset. Default: victim, target, and
@@ -279,7 +315,7 @@ class ReproduceConfig(ClusterOptions, LabelOptions, FormatOptions, OutputOptions
     """The photos to score on."""
     budget: Annotated[float, Field(gt=0, le=1)] = 1
     """Share of the paper's training that each generator gets."""
-    minutes: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    minutes: Minutes | None = None
     """In place of a share: the time that each method trains, for all its generators. Fine-tuning adds half."""
     iteration_share: Annotated[float, Field(gt=0, le=1)] | None = None
     """Share of their steps that the per-image attacks take. Default: the budget."""
@@ -309,6 +345,7 @@ class ReproduceConfig(ClusterOptions, LabelOptions, FormatOptions, OutputOptions
 
 COMMANDS: dict[str, type[Options]] = {
     "audit": AuditConfig,
+    "harden": HardenConfig,
     "run": RunConfig,
     "train": TrainConfig,
     "finetune": FinetuneConfig,

@@ -188,6 +188,8 @@ class Classifier:
         network = self.network
         if network is None:
             return self
+        network.requires_grad_(False)
+        self.dtype = torch.float32
         if self.shape and not isinstance(network, torch.jit.ScriptModule):
             example = (self._probe_images[:1] / 255).to(self.device).requires_grad_()
             fold_batch_norm(network, lambda: self._logits(example))
@@ -205,6 +207,18 @@ class Classifier:
                 for module in network.modules():
                     if hasattr(module, "fused_attn"):
                         module.fused_attn = False  # type: ignore[assignment]
+        return self._moved()
+
+    def trainable(self, device: torch.device) -> "Classifier":
+        """In place of `tuned`, for a network that is to learn. It keeps its layers, and its weights stay in fp32."""
+        assert self.network
+        self.device, self.dtype = device, best_dtype(device)
+        self.network.to(device)
+        if hasattr(self.network, "pretrained_cfg"):
+            self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self._moved()
+
+    def _moved(self) -> "Classifier":
         self._mean, self._std, self.mapping = (t.to(self.device) for t in (self._mean, self._std, self.mapping))
         return self
 
@@ -215,20 +229,21 @@ class Classifier:
             return False
         if side not in self._takes_side:
             self._takes_side[side] = False
-            if not config.get("fixed_input_size") or self._is_plain_vit:
+            if not config.get("fixed_input_size") or self.copies_for_windows:
                 with suppress(RuntimeError, AssertionError, ValueError), torch.no_grad():
                     self._logits(upload(self._probe_images[:1], self.device) / 255, side)
                     self._takes_side[side] = True
         return self._takes_side[side]
 
     @property
-    def _is_plain_vit(self) -> bool:
+    def copies_for_windows(self) -> bool:
+        """True for timm's plain ViT."""
         network: Any = self.network
         return type(network).__name__ == "VisionTransformer" and type(network.patch_embed).__name__ == "PatchEmbed"
 
     def _network_for(self, size: int | None) -> Any:
         """A ViT sees a crop at its true scale through a copy with resampled position embeddings."""
-        if size in (None, self.size) or not self._is_plain_vit:
+        if size in (None, self.size) or not self.copies_for_windows:
             return self.network
         if size not in self._resized:
             resized: Any = deepcopy(self.network)

@@ -140,6 +140,7 @@ def _fit(network: Any, own_shape: tuple[int, int] | None, spec: ModelSpec) -> No
     if spec.weights:
         if not isinstance(network, nn.Module):
             raise InputError(f"{spec.name or spec.model} returns only labels, so it takes no weights file.")
+        network = unwrapped(network)
         weights = read_weights(spec.weights, network, spec.name or spec.model)
         if is_resized and any(weights[key].shape != own.shape for key, own in network.state_dict().items()):
             network.set_input_size(img_size=spec.shape)  # type: ignore[operator]
@@ -147,6 +148,13 @@ def _fit(network: Any, own_shape: tuple[int, int] | None, spec: ModelSpec) -> No
         network.load_state_dict(weights)
     if is_resized:
         network.set_input_size(img_size=spec.shape)
+
+
+def unwrapped(network: nn.Module) -> nn.Module:
+    """The user's own module, where one of ours stands around it. A state dict has that one's keys."""
+    if isinstance(network, hugging_face.Classifying):
+        return network.model
+    return network.graph if isinstance(network, exported.Program) else network
 
 
 def published_size(name: str) -> int:

@@ -22,6 +22,7 @@ RATES = frozenset(
         "clean_accuracy",
         "accuracy",
         "vanished",
+        *(f"{measure}_{stage}" for measure in ("accuracy", "success") for stage in ("before", "after")),
         "first_success",
         "second_success",
         "difference",

@@ -9,7 +9,7 @@ from cgnc.errors import InputError
 from pipeline.analysis import findings
 from pipeline.analysis.audit_report import audit_page
 from pipeline.analysis.verdict import verdict
-from pipeline.commands.generate import generate_from
+from pipeline.commands.generate import scored_dataset
 from pipeline.commands.train import train
 from pipeline.dataset.layout import Dataset, victim_id
 from pipeline.generation.attacks import Attacks, choose_attacks, method_attacks, one_per_target
@@ -76,20 +76,7 @@ def audit(models: Any, data: Any = None, out: storage.Location | None = None, **
             sampling = sampling.model_copy(update={"generator": [_trained(url)]})
         claim_folder(url, settings)
         attacks = one_per_target(attacks or choose_attacks(sampling), audited)
-        # Few photos get several targets each, so that the rates still rest on enough samples.
-        sampling = sampling.model_copy(
-            update={"targets_per_image": max(1, min(photos, PHOTOS) // count_photos(sample))}
-        )
-        transfer = _score(
-            sampling, url, folders.DATASET, attacks, Sources(sample, notes), [*audited, *_judge(sampling)]
-        )
-        noise = _score(sampling, url, "noise", _method("noise", [], attacks, config), Sources(sample, []), audited)
-        few = Sources(spread(sample, max(_LEAST_WHITE_BOX_PHOTOS, count_photos(sample) // WHITE_BOX_SHARE)), [])
-        white_box = {}
-        for model in (one for one in audited if _has_gradients(one, demands)):
-            own = _method("pgd", [model], one_per_target(attacks, [model]), config)
-            single = sampling.model_copy(update={"targets_per_image": 1})
-            white_box[model.name] = _score(single, url, f"white-box/{victim_id(model.name)}", own, few, [model])
+        transfer, noise, white_box = _attack(config, sampling, attacks, Sources(sample, notes), audited, photos)
 
     found = [findings.gather(one.record, transfer, noise, white_box.get(one.name)) for one in audited]
     rows = [row for one in found for row in one.rows]
@@ -101,6 +88,32 @@ def audit(models: Any, data: Any = None, out: storage.Location | None = None, **
         "gate": None if config.fail_above is None else findings.gate(found, config.fail_above / 100),
         "report": storage.redacted(report),
     }
+
+
+def _attack(
+    config: AuditConfig,
+    sampling: GenerateConfig,
+    attacks: Attacks,
+    sources: Sources,
+    audited: list[CheckedModel],
+    photos: int,
+) -> tuple[Dataset, Dataset, dict[str, Dataset]]:
+    """The datasets of the transfer attack, of noise, and of the white-box attack on each model that allows one."""
+    url, count = output_url(config), count_photos(sources.shards)
+
+    def scored(name: str, attacks: Attacks, sources: Sources, models: list[CheckedModel], targets: int) -> Dataset:
+        own = sampling.model_copy(update={"targets_per_image": targets})
+        return scored_dataset(own, storage.join(url, name), attacks, sources, models)
+
+    # Few photos get several targets each, so that the rates still rest on enough samples.
+    targets = max(1, min(photos, PHOTOS) // count)
+    transfer = scored(folders.DATASET, attacks, sources, [*audited, *_judge(sampling)], targets)
+    noise = scored("noise", _method("noise", [], attacks, config), Sources(sources.shards, []), audited, targets)
+    few, white_box = Sources(spread(sources.shards, max(_LEAST_WHITE_BOX_PHOTOS, count // WHITE_BOX_SHARE)), []), {}
+    for model in (one for one in audited if _has_gradients(one, Demands(attacks.classes, attacks.size))):
+        own = _method("pgd", [model], one_per_target(attacks, [model]), config)
+        white_box[model.name] = scored(f"white-box/{victim_id(model.name)}", own, few, [model], 1)
+    return transfer, noise, white_box
 
 
 def _trained(url: str) -> str:
@@ -123,20 +136,18 @@ def _plan_training(config: AuditConfig) -> tuple[Classes, int, dict[str, Any]]:
                     "Give --surrogates: a PyTorch model of the same classes, such as the one it was exported from."
                 )
             surrogates = config.victims[:1]
-    classes, side = (first.classes, first.record.size) if surrogates else (imagenet(), 224)
-    if side is None:
-        raise InputError(f"{first.name} does not state its input size. Give it `size` in a model file.")
+    classes, size = (first.classes, first.side()) if surrogates else (imagenet(), 224)
     if first.record.is_detector:
         targets = targets or [_DETECTABLE]
     budget = {"steps": config.steps, "minutes": config.minutes}
     shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose, "split": "train"}
     learning = {"surrogates": surrogates, "targets": targets, "eps": max(config.eps)}
-    return classes, side if isinstance(side, int) else max(side), budget | shared | learning
+    return classes, size, budget | shared | learning
 
 
 def _has_gradients(model: CheckedModel, demands: Demands) -> bool:
     with suppress(InputError):
-        return bool(check_surrogates([model.spec], demands._replace(exam=None, targets=()), detectors_too=True))
+        return bool(check_surrogates([model.spec], demands, detectors_too=True))
     return False
 
 
@@ -154,12 +165,3 @@ def _judge(config: GenerateConfig) -> list[CheckedModel]:
 def _method(name: str, models: list[CheckedModel], like: Attacks, config: AuditConfig) -> Attacks:
     models = [replace(one, record=one.record.model_copy(update={"precision": "bf16"})) for one in models]
     return method_attacks(name, models, like.classes, like.targets, like.size, config.eps, None, config.seed)
-
-
-def _score(
-    config: GenerateConfig, url: str, name: str, attacks: Attacks, sources: Sources, models: list[CheckedModel]
-) -> Dataset:
-    """One dataset of the audit. A surrogate that is also audited is scored once."""
-    out, specs = storage.join(url, name), {one.name: one.spec for one in reversed(models)}
-    generate_from(config.model_copy(update={"out": out}), attacks, lambda _: sources, list(specs.values()))
-    return Dataset.open(out)

@@ -17,7 +17,7 @@ from pipeline.io import storage
 from pipeline.io.console import say_notes
 from pipeline.io.options import configure, output_url
 from pipeline.models.accuracy import Exam
-from pipeline.models.checked import Demands, check_surrogates, check_victims, default_victims
+from pipeline.models.checked import CheckedModel, Demands, check_surrogates, check_victims, default_victims
 from pipeline.models.names import remember_models
 from pipeline.runtime import resources
 from pipeline.runtime.connection import Connection
@@ -35,16 +35,24 @@ def generate(data: Data, out: storage.Location | None = None, **options: Any) ->
     config = configure(GenerateConfig, options | {"out": out})
     storage.require_folder(output_url(config))
     attacks = choose_attacks(config)
-    return generate_from(config, attacks, lambda labels: discover(data, labels, config.split), config.victims)
+    return _generate(config, attacks, lambda labels: discover(data, labels, config.split), config.victims)
 
 
-def generate_from(
+def scored_dataset(
+    config: GenerateConfig, out: str, attacks: Attacks, sources: Sources, victims: list[CheckedModel]
+) -> Dataset:
+    """`generate`, for a command that chooses the attacks, the photos and the victims itself."""
+    specs = {one.name: one.spec for one in reversed(victims)}  # Of two with one name, the first.
+    _generate(config.model_copy(update={"out": out}), attacks, lambda _: sources, list(specs.values()))
+    return Dataset.open(out)
+
+
+def _generate(
     config: GenerateConfig,
     attacks: Attacks,
     find: Callable[[Labelling | None], Sources],
     models: Sequence[str | ModelSpec] | None,
 ) -> dict[str, Any]:
-    """`generate`, for a command that chooses the attacks, the photos and the victims itself."""
     dataset = Dataset(output_url(config))
     labels = labelling(attacks.classes, config)
     shards, notes = find(labels)
@@ -84,7 +92,7 @@ def generate_from(
         # `begin` stores the first list of a dataset that had none.
         if not dataset.claim_inputs(version or bool(known), [*matched.others, *(one.record for one in inputs)]):
             # Another job added its input meanwhile, which may overlap ours.
-            return generate_from(config, attacks, find, models)
+            return _generate(config, attacks, find, models)
         if not work:
             return report_on_input(dataset, inputs, finish(dataset, pairs))
         with tracked("generate", dataset.url, "samples", len(work), config.verbose) as progress:

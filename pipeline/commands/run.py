@@ -20,7 +20,7 @@ from pipeline.models.checked import (
 )
 from pipeline.models.generators import find_generators, find_one, own_surrogates, read_generator
 from pipeline.runtime.connection import Connection
-from pipeline.sources.discover import Shard, Split, discover
+from pipeline.sources.discover import Split, discover, overlap
 from pipeline.sources.labels import labelling
 from pipeline.sources.listing import Data
 from pipeline.sources.preview import preview
@@ -53,7 +53,7 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
     demands = Demands(classes, size, targets, tuple(prompts_by_index(classes, config.prompts).items()))
     check_victims(victims, demands._replace(exam=Exam(preview(shards, labels).photos)), config.precision)
     check_judge(config, surrogates, demands)
-    if config.eval_data and not _files(shards).isdisjoint(_files(discover(data, None).shards)):
+    if config.eval_data and overlap(shards, discover(data, None).shards):
         say("Some of --eval-data is in DATA too. Success on photos that were trained on is too high an estimate.")
 
     shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose}
@@ -114,7 +114,3 @@ def _run_from_generator(data: Data, url: str, config: RunConfig) -> dict[str, An
 
 def _default_victims(surrogates: list[str], classes: Classes) -> list[str]:
     return [*surrogates, *([*DEFAULT_VICTIMS, DEFAULT_TRANSFORMER] if classes.is_imagenet else [])]
-
-
-def _files(shards: list[Shard]) -> set[str]:
-    return {one.url for shard in shards for one in shard.files or [shard]}

@@ -108,7 +108,7 @@ def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
         Trial(recipe, folders.hidden(out, "checkpoint.safetensors")),
         partial(Generator.create, description, config.seed),
     )
-    result, metrics = storage.join(out, folders.GENERATOR), storage.join(out, "metrics.jsonl")
+    result, metrics = storage.join(out, folders.GENERATOR), storage.join(out, folders.METRICS)
     # A fingerprint's last digits depend on the machine.
     own = {"fingerprints": None, "other_prompts": description.other_prompts or None, "data": setup.data_settings}
     settings = description.to_json() | own

@@ -57,11 +57,17 @@ class Dataset:
     @classmethod
     def open(cls, location: storage.Location) -> Dataset:
         """A dataset that exists. The folder of a whole run stands for the dataset in it."""
+        if (dataset := cls.find(location)) is None:
+            raise InputError(f"There is no dataset at {cls(location)}: it has no manifest.json.")
+        return dataset
+
+    @classmethod
+    def find(cls, location: storage.Location) -> Dataset | None:
         for dataset in (cls(location), cls(storage.join(storage.absolute(location), folders.DATASET))):
             if stored := dataset.stored_plan():
                 dataset.plan = stored
                 return dataset
-        raise InputError(f"There is no dataset at {cls(location)}: it has no manifest.json.")
+        return None
 
     @cached_property
     def plan(self) -> Plan:

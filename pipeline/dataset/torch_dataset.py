@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class AdversarialDataset(IterableDataset):
 
     Each epoch the row groups of all files are shuffled and dealt to the ranks, which get equal numbers of batches.
     `mix` groups at a time are shuffled row by row, so that a batch has many sources. `clean` adds the clean sources.
+    `transform` gets each image alone, as uint8 [3, H, W], as a torchvision v2 transform takes it.
 
         data = AdversarialDataset("run/dataset", batch_size=64)
         for epoch in range(3):
@@ -36,6 +37,7 @@ class AdversarialDataset(IterableDataset):
         batch_size: int,
         *,
         clean: bool = False,
+        transform: Callable[[Tensor], Tensor] | None = None,
         seed: int = 0,
         mix: int = 32,
         rank: int | None = None,
@@ -46,6 +48,7 @@ class AdversarialDataset(IterableDataset):
         grouped = distributed.is_available() and distributed.is_initialized()
         self.rank = rank if rank is not None else distributed.get_rank() if grouped else 0
         self.world_size = world_size or (distributed.get_world_size() if grouped else 1)
+        self.transform = transform
         self.batch_size, self.seed, self.class_names = batch_size, seed, opened.plan.class_names
         if min(batch_size, mix) < 1 or not 0 <= self.rank < self.world_size:
             raise InputError("batch_size and mix must be at least 1, and rank must be below world_size.")
@@ -87,7 +90,8 @@ class AdversarialDataset(IterableDataset):
             random.Random(f"{self.seed} {epoch} {first + low}").shuffle(rows)
             for batch in range(max(skip - low, 0), high - low):
                 images, labels = zip(*rows[batch * self.batch_size : (batch + 1) * self.batch_size])
-                yield (as_batch(map(decode_stored, images)), torch.tensor(labels))
+                pixels = as_batch(map(decode_stored, images))
+                yield torch.stack([*map(self.transform, pixels)]) if self.transform else pixels, torch.tensor(labels)
 
 
 def _span(groups: list[RowGroup], ends: Any, start: int, stop: int) -> Iterator[tuple[bytes, int]]:

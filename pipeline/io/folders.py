@@ -4,6 +4,8 @@ from pipeline.io import storage
 
 TRAIN, FINETUNE, DATASET = STAGES = "train", "finetune", "dataset"
 """The folders of a whole run."""
+HARDENED = "model.safetensors", "model.toml"
+METRICS = "metrics.jsonl"
 REPORT = "report.html"
 GENERATOR_SUFFIX = ".safetensors"
 GENERATOR = f"generator{GENERATOR_SUFFIX}"

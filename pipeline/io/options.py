@@ -90,7 +90,7 @@ def validated[T](kind: type[T], values: dict[str, Any], what: str) -> T:
         raise InputError(f"There is no {what} {key!r}.{did_you_mean(key, fields)}")
     for key, value in values.items():
         # pydantic takes true for the number 1.
-        is_switch = getattr(fields[key], "annotation", None) is bool
+        is_switch = bool in (getattr(fields[key], "annotation", None), getattr(fields[key], "type", None))
         if not is_switch and any(
             isinstance(one, bool) for one in (value if isinstance(value, list | tuple) else [value])
         ):

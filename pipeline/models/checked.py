@@ -62,6 +62,13 @@ class CheckedModel:
     def name(self) -> str:
         return self.record.name
 
+    def side(self, stated: int | None = None) -> int:
+        """That of the square images of a job that this model settles."""
+        side = stated or self.record.size
+        if side is None:
+            raise InputError(f"{self.name} does not state its input size. Give --size, or `size` in a model file.")
+        return side if isinstance(side, int) else max(side)
+
     def is_one_of(self, hashes: dict[str, str | None], fingerprints: dict[str, Fingerprint]) -> bool:
         """By what it computes or by its weights, so that a wrapped copy counts. By name if neither is known."""
         return any(is_same_function(self.fingerprint, theirs) for theirs in fingerprints.values()) or any(
@@ -82,13 +89,16 @@ class CheckedModel:
             raise InputError(f"The class map of {self.name} leads to no class {self.classes.names[missing[0]]!r}.")
 
     def load(self) -> Classifier:
+        return self.load_untuned().tuned(low_precision=self.record.precision == "bf16")
+
+    def load_untuned(self) -> Classifier:
         classifier = load_classifier(self.spec, self.classes)
         if classifier.hash not in (None, *self.weight_hashes):
             raise InputError(
                 f"{self.name} has other weights on this worker than when the job started. "
                 "A factory must return the same weights on every call."
             )
-        return classifier.tuned(low_precision=self.record.precision == "bf16")
+        return classifier
 
 
 def identities(models: list[CheckedModel]) -> tuple[dict[str, str | None], dict[str, Fingerprint]]:
@@ -101,11 +111,13 @@ def job_surrogates(
 ) -> tuple[list[CheckedModel], Classes, tuple[int, ...], int]:
     """A new job's surrogates, and its classes, targets and image size, which the first surrogate settles."""
     surrogates = check_surrogates(names or [DEFAULT_SURROGATE], Demands(size=size))
-    classes, side = surrogates[0].classes, size or surrogates[0].record.size
-    if side is None:
-        raise InputError(f"{surrogates[0].name} does not state its input size. Give --size, or `size` in a model file.")
-    chosen = classes.select(targets or ("N8" if classes.is_imagenet else "all"))
-    return surrogates, classes, chosen, side if isinstance(side, int) else max(side)
+    classes = surrogates[0].classes
+    return (
+        surrogates,
+        classes,
+        classes.select(targets or ("N8" if classes.is_imagenet else "all")),
+        surrogates[0].side(size),
+    )
 
 
 def default_victims(classes: Classes) -> list[str]:

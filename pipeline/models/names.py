@@ -46,6 +46,7 @@ def resolve(name: str) -> ModelSpec:
         weights=spec.weights and _beside(folder, spec.weights),
         classes=read_class_names(_beside(folder, str(spec.classes))) if is_list_file else spec.classes,
         file=url,
+        pickled=live_models.pickled(spec.model) if spec.model.startswith(live_models.PREFIX) else None,
     )
 
 

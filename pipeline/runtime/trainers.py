@@ -1,4 +1,4 @@
-"""Run training tasks on Ray Train workers until each has stored its generator or failed."""
+"""Run training tasks on Ray Train workers until each has stored its result or failed."""
 
 import os
 import signal
@@ -16,13 +16,13 @@ from pipeline.runtime.tracking import tracked
 from pipeline.sources.images import describe_unreadable
 
 if TYPE_CHECKING:  # Ray Train's controller imports this file, and should not spend seconds on torch.
-    from pipeline.training.tasks import Task
+    from pipeline.training.tasks import AnyTask
 
 _MOST_FRUITLESS_STARTS = 3
 
 
 def run_tasks(
-    command: str, out: str, tasks: Sequence[Task], wanted: int | None, share_batch: bool, verbose: bool
+    command: str, out: str, tasks: Sequence[AnyTask], wanted: int | None, share_batch: bool, verbose: bool
 ) -> None:
     """With `share_batch`, all workers train each task together. Otherwise each takes tasks of its own.
 
@@ -39,10 +39,10 @@ def run_tasks(
         """For each task that is left, the versions of its checkpoints."""
         failed = progress.failures()
         left = {n: task for n, task in enumerate(tasks) if task.name not in failed and not storage.exists(task.result)}
-        return {number: [storage.info(trial.checkpoint) for trial in task.trials] for number, task in left.items()}
+        return {number: [*map(storage.info, task.checkpoints)] for number, task in left.items()}
 
     workers = fit(len(tasks))
-    with tracked(command, out, "generators", 1, verbose) as progress:
+    with tracked(command, out, "models" if command == "harden" else "generators", 1, verbose) as progress:
         progress.expect(command, len(tasks))
         before, fruitless, cause = state(), 0, ""
         while before and fruitless < _MOST_FRUITLESS_STARTS:
@@ -63,7 +63,7 @@ def run_tasks(
             )
 
 
-def _launch(tasks: list[Task], workers: resources.Workers, is_group: bool, progress: Progress) -> str:
+def _launch(tasks: list[AnyTask], workers: resources.Workers, is_group: bool, progress: Progress) -> str:
     """One start of Ray Train. Returns why it ended early, if it did."""
     from ray import cloudpickle
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError

@@ -137,6 +137,12 @@ def in_split(position: int, split: Split) -> bool:
     return (place == held_out) == (split == "held-out")
 
 
+def overlap(first: list[Shard], second: list[Shard]) -> bool:
+    """Whether two inputs have a file in common."""
+    ours, theirs = ({one.url for shard in shards for one in shard.files or [shard]} for shards in (first, second))
+    return not ours.isdisjoint(theirs)
+
+
 def roots(shards: list[Shard]) -> list[str]:
     """A few of the paths that a worker must see."""
     return [shard.files[0].url if shard.files else shard.url for shard in (shards[0], shards[-1])]

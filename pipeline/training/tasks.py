@@ -1,11 +1,13 @@
-"""A task is one generator to train. `train` makes one, and `finetune` one for each class."""
+"""A task is one network to train. `train` and `harden` make one, and `finetune` one for each class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cgnc.generators.generator import Generator
+from cgnc.training.hardening import HardeningRecipe
 from cgnc.training.recipe import Budget, Recipe
+from pipeline.io import folders, storage
 from pipeline.io.hashing import short_hash
 from pipeline.models.checked import CheckedModel
 from pipeline.sources.discover import Shard, Split, roots
@@ -64,3 +66,38 @@ class Task:
     """For the budget that is left after a recipe's `most_steps`."""
     metrics: str | None = None
     """Where to write the training curve as it grows."""
+
+    @property
+    def checkpoints(self) -> list[str]:
+        return [trial.checkpoint for trial in self.trials]
+
+
+@dataclass(frozen=True)
+class HardeningTask:
+    """It trains the one surrogate of its setup."""
+
+    out: str
+    result: str
+    setup: Setup
+    recipe: HardeningRecipe
+    budget: Budget
+    rival: Callable[[], Generator]
+    others: Sequence[Callable[[], Generator]]
+    """They open the user's own generators."""
+    dataset: str | None
+    """One whose stored samples it also learns from."""
+
+    @property
+    def name(self) -> str:
+        return self.setup.surrogates[0].name
+
+    @property
+    def checkpoints(self) -> list[str]:
+        return [folders.hidden(self.out, "checkpoint.safetensors")]
+
+    @property
+    def metrics(self) -> str:
+        return storage.join(self.out, folders.METRICS)
+
+
+AnyTask = Task | HardeningTask

@@ -6,25 +6,29 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 
+import safetensors.torch
 import torch
 
 from cgnc.classifiers.classifier import Classifier
 from cgnc.errors import InputError, JobError
 from cgnc.generators.generator import Generator
-from cgnc.training.dealing import LAGGING_BELOW
-from cgnc.training.loop import Diverged, Training, success
+from cgnc.training.hardening import Hardening
+from cgnc.training.loop import Training, success
 from cgnc.training.losses import Loss
+from cgnc.training.steps import Diverged, Loop
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.pairs import StoredPairs
 from pipeline.io import storage
 from pipeline.io.progress import Progress, log_error
 from pipeline.sources.labels import Labelling
 from pipeline.sources.stream import Photos, Position, photos_of_classes
-from pipeline.training.tasks import Setup, Task
+from pipeline.training.tasks import AnyTask, HardeningTask, Setup, Task
 
 _CHECKPOINT_SHARE = 0.03
 """Checkpoints are spaced so that they take at most this share of the time."""
 
 
-def train_tasks(tasks: Sequence[Task], progress: Progress, rank: int = 0, workers: int = 1) -> None:
+def train_tasks(tasks: Sequence[AnyTask], progress: Progress, rank: int = 0, workers: int = 1) -> None:
     """`rank` and `workers` are those of the process group that shares each batch."""
     trainer = None
     for task in tasks:
@@ -33,7 +37,7 @@ def train_tasks(tasks: Sequence[Task], progress: Progress, rank: int = 0, worker
         try:
             # In a group, every rank must take part even if another job has just finished the task.
             if workers > 1 or not storage.exists(task.result):
-                trainer.finish(task)
+                trainer.finish(task) if isinstance(task, Task) else trainer.harden(task)
         except Exception as error:
             message = log_error(progress, error)
             # A lost rank shows as an error in the others. That and a storage fault are worth another start.
@@ -74,21 +78,38 @@ class _Trainer:
         generator.description = replace(generator.description, recipe=recipe)
         # A dataset may already be made of another job's result, so that is never replaced.
         storage.publish(task.result, generator.to_bytes(), replace=False)
-        for trial in task.trials:
-            storage.remove(trial.checkpoint)
+        for checkpoint in task.checkpoints:
+            storage.remove(checkpoint)
+
+    def harden(self, task: HardeningTask) -> None:
+        model, seed = self.setup.surrogates[0].load_untuned(), self.setup.seed
+        pairs = StoredPairs(Dataset.open(task.dataset), f"{seed} {self.rank}") if task.dataset else None
+        others = [open_generator() for open_generator in task.others]
+        hardening = Hardening(
+            model, task.rival(), task.recipe, task.budget, others, pairs, seed, self.rank, self.workers
+        )
+        self._run(hardening, task, 0)
+        if self.rank == 0:
+            storage.publish(task.result, safetensors.torch.save(hardening.weights()), replace=False)
+            storage.remove(task.checkpoints[0])
 
     def _train(self, task: Task, trial: int) -> Generator:
         """One trial, from its checkpoint if it has one."""
-        (recipe, checkpoint), generator, setup = task.trials[trial], task.start(), self.setup
+        recipe, generator, setup = task.trials[trial].recipe, task.start(), self.setup
         loss = self._distribution_loss(generator) if recipe.loss == "distribution" else None
         training = Training(
             generator, self.surrogates, recipe, task.budget, setup.seed, self.rank, self.workers, loss, task.later
         )
+        self._run(training, task, trial)
+        return generator
+
+    def _run(self, training: Loop, task: AnyTask, trial: int) -> None:
+        checkpoint, setup = task.checkpoints[trial], self.setup
         if storage.exists(checkpoint):
             with storage.on_disk(checkpoint) as file:
                 training.resume(file, storage.redacted(checkpoint))
         start = Position(*(training.state.data or ()))
-        batches = self.photos.batches(recipe.batch, training.rows, start, torch.get_num_threads())
+        batches = self.photos.batches(training.batch, training.rows, start, torch.get_num_threads())
         next_save, points, unreadable = time.monotonic() + setup.checkpoint_seconds, len(training.state.history), 0
         try:
             for state in training.run(batches, self.photos.held_out):
@@ -98,10 +119,8 @@ class _Trainer:
                 if self.rank > 0:
                     continue
                 line = f"{task.name}: {training.views_seen / state.seconds:.0f} views a second, loss {state.loss:.2f}"
-                line += "" if state.held_out is None else f", held-out success {state.held_out:.0%}"
-                if state.history and ((last := state.history[-1]).get("weakest_standing") or 1) < LAGGING_BELOW:
-                    line += f", {generator.description.classes.names[int(last['weakest'] or 0)]} lags"
-                self.progress.update(task.name, (trial + state.progress) / len(task.trials), line)
+                line += training.remarks()
+                self.progress.update(task.name, (trial + state.progress) / len(task.checkpoints), line)
                 if task.metrics and len(state.history) > points:
                     points = len(state.history)
                     storage.publish(task.metrics, "".join(f"{json.dumps(point)}\n" for point in state.history).encode())
@@ -112,7 +131,6 @@ class _Trainer:
         except Diverged as error:
             kept = f" The last good checkpoint is {storage.redacted(checkpoint)}." if storage.exists(checkpoint) else ""
             raise Diverged(f"{error}{kept} Lower the recipe's learning_rate, under another --out.") from error
-        return generator
 
     def _distribution_loss(self, generator: Generator) -> Loss:
         from cgnc.baselines.ttp import DistributionLoss

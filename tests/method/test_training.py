@@ -1,11 +1,12 @@
 import itertools
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -17,12 +18,14 @@ from cgnc.classes import imagenet
 from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.loading import ModelSpec
 from cgnc.generators.generator import Generator
-from cgnc.training import loop, views
-from cgnc.training.loop import Diverged, Training
+from cgnc.training import loop, steps, views
+from cgnc.training.dealing import Dealer
+from cgnc.training.loop import Training
 from cgnc.training.losses import logit
 from cgnc.training.masks import patch_mask
 from cgnc.training.recipe import PRESETS, Budget, Difficulty
 from cgnc.training.softening import SoftReLUs
+from cgnc.training.steps import Diverged
 from tests.support import RESNET, batch
 from tests.untrained import fresh, random_generator
 
@@ -96,7 +99,7 @@ def test_every_preset_lowers_its_objective_and_saves(name, surrogate):
 
 @pytest.mark.parametrize("name", ["fast", "paper"])
 def test_a_resumed_run_is_the_unbroken_one(name, surrogate, monkeypatch, tmp_path):
-    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(steps, "REPORT_SECONDS", 0)
     recipe = replace(PRESETS[name].finetune, batch=2)
     unbroken, resumed = (Training(fresh(name), [surrogate], recipe, Budget(steps=3)) for _ in range(2))
     for state in unbroken.run(stream(2)):
@@ -117,25 +120,53 @@ def two_stages(surrogate, most_steps, budget):
     [
         (0, [100, 100, 100, 100, 100, 100, 80, 60, 40, 20]),
         (5, [100, 100, 100, 100, 100, 100, 80, 60, 40, 20]),
-        (3, [100, 100, 100, 100, 200 / 3, 100 / 3, 40, 30, 20, 10]),
+        (3, [100, 100, 100, 100, 200 / 3, 100 / 3, 50, 37.5, 25, 12.5]),
     ],
 )
 def test_minutes_fit_each_whole_schedule_into_the_time(most_steps, expected, surrogate, monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: next(clock), "perf_counter": float}))
+    monkeypatch.setattr(steps, "time", type("Clock", (), {"monotonic": lambda: next(clock), "perf_counter": float}))
     run = two_stages(surrogate, most_steps, Budget(seconds=10))
     assert [1000 * run.optimiser.param_groups[1]["lr"] for _ in run.run(stream(2))] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("step", [1, 2, 3])
 def test_a_run_resumes_before_at_and_after_the_handover(step, surrogate, monkeypatch, tmp_path):
-    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(steps, "REPORT_SECONDS", 0)
     unbroken, resumed = (two_stages(surrogate, 1, Budget(steps=4)) for _ in range(2))
     for state in unbroken.run(stream(2)):
         unbroken.checkpoint(tmp_path / str(state.step))
     resumed.resume(tmp_path / str(step), "checkpoint")
     *_, end = resumed.run(stream(2))
     assert (end.handover, resumed.generator.hash) == (0.5, unbroken.generator.hash)
+
+
+@given(st.integers(1, 40_000))
+def test_the_first_stage_takes_its_share_of_a_run_within_its_limits(budget):
+    recipe = PRESETS["fast"].train
+    end = next(step for step in itertools.count(1) if recipe.first_stage_progress(step / budget, step, 8) >= 1)
+    wanted = min(budget, max(recipe.least_steps, min(recipe.most_steps, recipe.first_share * budget)))
+    assert end == pytest.approx(wanted, abs=1)
+
+
+def test_the_first_surrogate_forms_the_pattern_and_then_all_take_turns(surrogate, monkeypatch):
+    models, seen, logits = [surrogate, copy(surrogate), copy(surrogate)], [], views.View.logits
+    monkeypatch.setattr(views.View, "logits", lambda *given: seen.append(models.index(given[2])) or logits(*given))
+    recipe = replace(PRESETS["fast"].train, batch=4, most_steps=3)
+    list(Training(fresh("fast"), models, recipe, Budget(steps=7), later=PRESETS["fast"].finetune).run(stream(4)))
+    assert seen == [0, 0, 0, 0, 1, 2, 0]
+
+
+@given(st.integers(3, 12), st.integers(8, 24), st.booleans())
+@settings(max_examples=10)
+def test_a_class_that_lags_gets_more_of_the_views(classes, batch, balance):
+    dealer, dealt = Dealer(classes, batch, balance, lambda *parts: sum(parts[1:]), torch.device("cpu")), []
+    for step in range(2 * dealer.round_steps):
+        dealt.append(slots := dealer.slots(step))
+        dealer.note(step, dealer.counted(slots, slots != 1))
+    first, second = (part.bincount() for part in torch.cat(dealt).chunk(2))
+    assert first.max() - first.min() <= 1 and dealer.standing().argmin() == 1
+    assert (second[1] > 2 * second[[0, 2]].max()) == balance
 
 
 @given(st.floats(0, 1), st.integers(1, 100_000))
