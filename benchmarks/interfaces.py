@@ -22,11 +22,15 @@ def calls(data, out, tiny):
     """By command: its positional arguments and its options. Later ones use what earlier ones wrote."""
     dataset, learning = out / "dataset", {"surrogates": "resnet18.tv_in1k", "steps": 2}
     table = {"data": data, "eval_data": data, "surrogates": tiny, "victims": tiny, "methods": "fast", "budget": 1e-6}
+    testing = {"eval_data": out.parent / "other", "steps": 2, "attack_steps": 2, "surrogates": tiny}
     return {
         "train": ([data], {"out": out / "train", **learning}),
         "finetune": ([data], {"out": out / "finetune", "generator": out / "train", **learning}),
         "generate": ([data], {"out": dataset, "generator": out / "train", "victims": "none"}),
         "evaluate": ([dataset], {"victims": tiny}),
+        "audit": ([tiny], {"data": data, "out": out / "audit", "generator": out / "train", "eps": 16}),
+        "harden": ([tiny], {"data": data, "out": out / "harden", **testing}),
+        "describe": ([out / "train"], {}),
         "stats": ([dataset], {}),
         "sql": ([dataset, "SELECT target, avg(psnr) FROM samples GROUP BY ALL"], {}),
         "report": ([dataset], {}),
@@ -70,6 +74,7 @@ def main():
         def labeller(jpeg):
             return victim.score(as_batch([decode(jpeg, 224)])).prediction.item()
 
+        commands.write_shards(folder / "other", PHOTOS[0], labeller=labeller)
         for photos in PHOTOS:
             data = commands.write_shards(folder / str(photos), photos, labeller=labeller)
             shell, python = (calls(data, folder / name, tiny) for name in ("shell", "python"))

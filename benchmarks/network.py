@@ -22,7 +22,7 @@ N8 = imagenet().select("N8")
 
 def generator(architecture, targets=N8, **fields):
     """Random weights, which cost what trained ones do and give samples as hard to compress."""
-    options = {"size": 224, "varied": True} if architecture == "fast" else {}
+    options = PRESETS["fast"].options | {"size": 224} if architecture == "fast" else {}
     prompts = tuple(map(imagenet().prompt, targets))
     made = Generator.create(Description(architecture, imagenet(), tuple(targets), prompts, options=options, **fields))
     for parameter in made.network.parameters():

@@ -1,135 +1,97 @@
-"""Attack strength: python -m benchmarks.strength TRAIN EVAL OUT [PART ...]
+"""One generator's figures for docs/strength.md: python -m benchmarks.strength GENERATOR EVAL OUT [PART ...]
 
-TRAIN and EVAL are photos. OUT keeps the generators and datasets, so a rerun does only what is missing.
+EVAL is photos that it did not train on. OUT keeps the datasets, so a rerun does only what is missing.
 """
 
+import itertools
 import sys
-from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
-import cgnc
+import pyarrow.parquet as pq
+import torch
+import torch.nn.functional as F
+
 import pipeline
 from benchmarks import commands
-from benchmarks.victims import VICTIMS
-from cgnc.classes import imagenet
+from benchmarks.victims import VICTIMS as CNNS
 from cgnc.classifiers.classifier import Classifier
-from cgnc.generators.generator import Generator
-from cgnc.training.loop import Training
-from cgnc.training.recipe import PRESETS, Budget
-from pipeline.models.checked import DEFAULT_SURROGATE
-from pipeline.models.generators import find_generators
-from pipeline.sources.discover import discover
-from pipeline.sources.stream import Photos, Position
+from pipeline.dataset.images import stored_images
 
-SHORT, LONG, LONGEST, SHORT_MFT = 3, 30, 120, 5
-"""Minutes."""
-TRANSFORMER, OTHER_TRANSFORMER = "deit_tiny_patch16_224.fb_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k"
-C200_STEPS, ALL_STEPS = 1500, 3000
+MODERN = [
+    "vit_base_patch16_224.augreg2_in21k_ft_in1k",
+    "swin_tiny_patch4_window7_224.ms_in1k",
+    "clip",
+    "convnext_tiny.fb_in1k",
+]
+JUDGE = "densenet121.tv_in1k"
+"""It also scores the samples with their mean taken away."""
+FEW = {"limit": 20, "targets": "150,426"}
+"""What per-image attacks are measured on."""
+
+
+def cosines(changes):
+    """For each two perturbations, their cosine as they lie and at the shift where it is highest."""
+    spectra = torch.fft.rfft2(F.normalize(changes.flatten(1)).view(changes.shape))
+    shifted = (torch.fft.irfft2((a * b.conj()).sum(0)) for a, b in itertools.combinations(spectra, 2))
+    return torch.tensor([(one[0, 0], one.max()) for one in shifted])
 
 
 class Measure:
-    def __init__(self, train, evaluation, out):
-        self.train_data, self.eval_data, self.out = train, evaluation, Path(out)
+    def __init__(self, generator, photos, out):
+        self.generator, self.photos, self.out = generator, photos, Path(out)
 
-    def learn(self, command, name, memory=False, **options):
-        """Prints what it cost, unless it was done before."""
-        out = self.out / name
-        is_new = not out.exists()
-        cost = commands.cgnc(command, self.train_data, out=out, memory=memory, **options)
-        ends = [cgnc.load(file).description.history[-1] for file in find_generators([out])]
-        views, in_steps = (sum(end[key] for end in ends) for key in ("views", "step_seconds"))
-        run = f", {cost.seconds:.0f} s in all" + memory * f", {cost.gib:.2f} GiB" if is_new else ""
-        print(f"{name}: {views:,} views, {in_steps:.0f} s in steps{run}", flush=True)
-        return out
+    def score(self, name, victims, **options):
+        options = options if "method" in options else options | {"generator": self.generator}
+        commands.cgnc("generate", self.photos, out=self.out / name, victims=",".join(victims), **options)
+        rows = pipeline.stats(self.out / name, by="victim,eps").to_pylist()
+        psnr = pipeline.sql(self.out / name, "SELECT eps, avg(psnr) AS psnr FROM samples GROUP BY eps").to_pylist()
+        for one in psnr:
+            own = {row["victim"]: row["success"] for row in rows if row["eps"] == one["eps"]}
+            print(f"{name}, eps {one['eps']}: {one['psnr']:.1f} dB, CNN mean {fmean(map(own.get, CNNS)):.1%}")
+            print("  " + ", ".join(f"{victim} {own[victim]:.1%}" for victim in victims), flush=True)
 
-    def learn_here(self, name, generators, recipe, budget):
-        """For the controls that no command trains."""
-        (out := self.out / name).mkdir(exist_ok=True)
-        surrogate, start = Classifier(DEFAULT_SURROGATE).tuned(low_precision=True), Position()
-        photos = Photos(discover(self.train_data, None).shards, 224, 0)
-        for number, generator in enumerate(generators):
-            if not (file := out / f"{number}.safetensors").exists():
-                training = Training(generator, [surrogate], recipe, budget, seed=number)
-                *_, state = training.run(photos.batches(recipe.batch, training.rows, start, 1))
-                generator.save(file)
-                start = state.data
-        return out
+    def panels(self):
+        self.score("panels", CNNS + MODERN, targets_per_image=2)
+        rows = pipeline.stats(self.out / "panels", by="victim,target").to_pylist()
+        for name, panel in {"CNN": CNNS, "modern": MODERN}.items():
+            by_class = {
+                target: fmean(row["success"] for row in rows if row["target_name"] == target and row["victim"] in panel)
+                for target in {row["target_name"] for row in rows}
+            }
+            print(
+                f"  {name} mean by class:",
+                *(f"{one} {by_class[one]:.1%}," for one in sorted(by_class, key=by_class.get)),
+            )
 
-    def score(self, name, generators, victims=VICTIMS, memory=False, **options):
-        """Each of `generators` gets the same pairs of photo and target. The first is compared with the others."""
-        datasets = [self.out / "datasets" / f"{generator.name}-{name}" for generator in generators]
-        for generator, dataset in zip(generators, datasets):
-            options |= {"generator": generator, "victims": ",".join(victims), "precision": "bf16"}
-            cost = commands.cgnc("generate", self.eval_data, out=dataset, memory=memory, **options)
-            print(dataset.name + memory * f", {cost.gib:.2f} GiB")
-            for row in (row for by in ("victim", "none") for row in pipeline.stats(dataset, by=by).to_pylist()):
-                rates = "{success:.1%} ({low:.1%} to {high:.1%}) of {samples}".format(**row)
-                print(f"  {row.get('victim', 'mean')}: {rates}", flush=True)
-        for other in datasets[1:]:
-            print(*pipeline.stats([other, datasets[0]], by="none", compare="dataset").to_pylist(), flush=True)
+    def variety(self):
+        """From the samples of `panels`."""
+        samples, sources = (pq.read_table(self.out / "panels" / name) for name in ("samples", "sources"))
+        place = {source: row for row, source in enumerate(sources["source_id"].to_pylist())}
+        images, targets = stored_images(samples), torch.tensor(samples["target"].to_pylist())
+        changes = images.float() - stored_images(sources)[[place[one] for one in samples["source_id"].to_pylist()]]
+        first_ten = {target: torch.nonzero(targets == target)[:10, 0] for target in set(targets.tolist())}
+        plain, shifted = torch.cat([cosines(changes[rows]) for rows in first_ten.values()]).mean(0)
+        others = ~torch.isin(torch.arange(len(targets)), torch.cat(list(first_ten.values())))
+        means = torch.stack([changes[first_ten[target]].mean(0) for target in targets[others].tolist()])
+        judge, cleaned = Classifier(JUDGE).tuned(False), (images[others] - means).round().clamp(0, 255).byte()
+        before, after = (
+            int((judge.score(one).prediction == targets[others]).sum()) for one in (images[others], cleaned)
+        )
+        print(f"cosine {plain:.2f}, at the best shift {shifted:.2f}. Without the mean of ten: {after} of {before} left")
 
-    def trained(self, minutes):
-        return self.learn("train", f"{minutes}-minutes", minutes=minutes)
+    def bounds(self):
+        self.score("bounds", CNNS, eps="8,12", targets_per_image=1)
 
-    def tuned(self, minutes=LONG, name="mft", **options):
-        return self.learn("finetune", f"{name}-{minutes}", generator=self.trained(LONG), minutes=minutes, **options)
+    def refine(self):
+        for steps in (0, 20):
+            self.score(f"refine-{steps}", CNNS + MODERN, refine=steps, **FEW)
 
-    def short(self):
-        self.score("n8", [self.trained(SHORT), self.trained(1)], targets_per_image=2)
-
-    def long(self):
-        self.score("n8", [self.trained(LONG)], targets_per_image=4)
-
-    def longest(self):
-        self.score("n8", [self.trained(LONGEST), self.trained(LONG)], targets_per_image=4)
-
-    def mft(self):
-        self.score("n8", [self.tuned(), self.trained(LONG), self.tuned(SHORT_MFT)], targets_per_image=4)
-
-    def more(self):
-        """The second stage's own recipe and time, on all classes at once."""
-        whole = pipeline.load_generator(self.trained(LONG))
-        more = self.learn_here("more", [whole], PRESETS["fast"].finetune, Budget(seconds=60 * LONG))
-        self.score("n8", [more, self.trained(LONG), self.tuned()], targets_per_image=4)
-
-    def unmasked(self):
-        plain = self.tuned(name="unmasked", mask_ratio=0)
-        self.score("n8", [plain, self.trained(LONG), self.tuned()], targets_per_image=4)
-
-    def eps8(self):
-        """`train --eps 8` gives the weights that eps 16 does, so only the samples' bound is changed."""
-        self.score("at-8", [self.tuned(), self.trained(LONG)], targets_per_image=2, eps=8)
-
-    def ensemble(self):
-        both = self.learn("train", "ensemble", minutes=SHORT, surrogates=f"{DEFAULT_SURROGATE},{TRANSFORMER}")
-        trained = [both, self.trained(SHORT)]
-        self.score("n8", trained, targets_per_image=2)
-        self.score("vit", trained, [OTHER_TRANSFORMER], targets_per_image=2)
-
-    def c200(self):
-        trained = [
-            self.learn("train", name, preset=preset, targets="C200", steps=C200_STEPS)
-            for name, preset in {"c200": "fast", "c200-one-hot": "fast-one-hot"}.items()
-        ]
-        self.score("all", trained, targets_per_image=4)
-
-    def apart(self):
-        """Every fourth class of C200 in a generator of its own, with the views that it has among the 200."""
-        shared = self.learn("train", "c200", preset="fast", targets="C200", steps=C200_STEPS)
-        own, recipe = pipeline.load_generator(shared).description, PRESETS["fast"].train
-        targets = own.targets[::4]
-        alone = (Generator.create(replace(own, targets=(one,), prompts=(imagenet().prompt(one),))) for one in targets)
-        # Two views a step are what a class of N8 gets, which the recipe is made for.
-        budget = Budget(steps=C200_STEPS * recipe.batch // len(own.targets) // 2)
-        trained = [shared, self.learn_here("c200-apart", alone, replace(recipe, batch=2), budget)]
-        self.score("quarter", trained, targets=",".join(map(str, targets)), targets_per_image=2)
-
-    def all(self):
-        trained = self.learn("train", "all", memory=True, targets="all", steps=ALL_STEPS)
-        self.score("all", [trained], memory=True, targets_per_image=5)
+    def logit(self):
+        self.score("logit", CNNS + MODERN, method="logit", **FEW)
 
 
-PARTS = ["short", "long", "longest", "mft", "more", "unmasked", "eps8", "ensemble", "c200", "apart", "all"]
+PARTS = ["panels", "variety", "bounds", "refine", "logit"]
 
 if __name__ == "__main__":
     if len(sys.argv) < 4 or set(sys.argv[4:]) - set(PARTS):

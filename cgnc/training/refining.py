@@ -15,7 +15,7 @@ from cgnc.training.losses import margin
 from cgnc.training.views import View, warps
 
 _VIEWS = 2
-"""Of the whole sample, for each surrogate in each step."""
+"""Of the whole sample, in each step."""
 _WARP = 0.15
 _ZOOM = 0.25
 """The log of the largest magnification, in or out."""
@@ -54,7 +54,7 @@ class OneByOne:
 
 
 class Refined(OneByOne):
-    """A generator's sample under `seed`, followed by `steps` steps against `surrogates`."""
+    """A generator's sample under `seed`, followed by `steps` steps, against `surrogates` in turn."""
 
     def __init__(self, generator: Generator, surrogates: Sequence[Classifier], steps: int, seed: int = 0) -> None:
         self.generator, self.surrogates, self.steps, self.seed = generator, surrogates, steps, seed
@@ -66,8 +66,7 @@ class Refined(OneByOne):
         lowest, highest = ((clean.float() + bound).clamp(0, 255) for bound in (-eps, eps))
         sample, momentum = start.float(), torch.zeros_like(lowest)
         for step in range(self.steps):
-            for surrogate in self.surrogates:
-                momentum += self._direction(sample, target, surrogate, draws)
+            momentum += self._direction(sample, target, self.surrogates[step % len(self.surrogates)], draws)
             size = eps * _FIRST_STEP * (1 - step / self.steps)
             sample = (sample - size * momentum.sign()).clamp(lowest, highest)
         return bounded(clean, sample - clean, eps)

@@ -281,3 +281,27 @@ def test_units_cover_a_shard_and_are_bounded(sizes, per_unit):
     counts, rest = cut(sizes, per_unit), iter(sizes)
     assert sum(counts) == len(sizes)
     assert all(0 < count <= per_unit and sum(next(rest) for _ in range(count)) <= MAX_UNIT_BYTES for count in counts)
+
+
+def test_several_bounds_give_the_rows_of_each_alone(in_process, inputs, tmp_path):
+    options = {"generator": inputs / "parent.safetensors", "victims": "none", "targets_per_image": 1}
+    for name, eps in {"both": "16,4", "4": 4, "16": None}.items():
+        pipeline.generate(inputs / "shards", tmp_path / name, eps=eps, **options)
+    apart = table(tmp_path / "4", "samples") + table(tmp_path / "16", "samples")
+    assert table(tmp_path / "both", "samples") == sorted(apart, key=lambda row: row["sample_id"])
+    assert pipeline.verify(tmp_path / "both") == [] and len(pipeline.sql(tmp_path / "both", "FROM generators")) == 1
+
+
+def test_refining_fools_the_surrogate_within_the_bound_whatever_the_units(in_process, inputs, tmp_path):
+    small = write(tmp_path / "small.toml", f'model = "{RESNET}"\nsize = 64')
+    options = {"generator": inputs / "parent.safetensors", "victims": small, "limit": 3, "targets": 426}
+    pipeline.generate(inputs / "shards", tmp_path / "plain", **options)
+    for name, unit_samples in {"refined": 8, "again": 1}.items():
+        pipeline.generate(
+            inputs / "shards", tmp_path / name, refine=15, surrogates=small, unit_samples=unit_samples, **options
+        )
+    plain, refined = (table(tmp_path / name, "transfers") for name in ("plain", "refined"))
+    assert all(row["success"] and row["is_surrogate"] for row in refined) and not any(row["success"] for row in plain)
+    assert {row["sample_id"] for row in plain}.isdisjoint(row["sample_id"] for row in refined)
+    assert table(tmp_path / "refined", "samples") == table(tmp_path / "again", "samples")
+    assert pipeline.verify(tmp_path / "refined") == []

@@ -132,6 +132,15 @@ def test_run_makes_samples_only_of_photos_that_it_did_not_train_on(in_process, i
     )
 
 
+def test_run_with_a_generator_trains_nothing_unless_it_has_a_budget(in_process, inputs, tmp_path):
+    parent = inputs / "parent.safetensors"
+    options = {"generator": parent, "victims": RESNET, "targets": "barometer", "limit": 2}
+    assert list(pipeline.run(inputs / "shards", tmp_path / "plain", **options)) == ["generate", "report"]
+    tuned = pipeline.run(inputs / "shards", tmp_path / "tuned", steps=1, **options)
+    assert (tuned["finetune"]["trained now"], tuned["generate"]["samples"]) == (1, 4)
+    assert not (tmp_path / "tuned/train").exists()
+
+
 def stripes(kind, seed):
     random = np.random.default_rng(seed)
     y, x = np.mgrid[:32, :32]

@@ -124,7 +124,7 @@ def test_a_bad_class_gets_the_candidates(name, message):
 
 
 def test_the_batch_transform_never_aims_at_the_label():
-    images, attack = batch(1, 32).repeat(40, 1, 1, 1), cgnc.RandomPerturbation(FAST, share=0.75, seed=0)
+    images, attack = batch(1, 32).repeat(40, 1, 1, 1), cgnc.RandomPerturbation(FAST, share=0.75, seed=0, vary=False)
     made = attack(images, torch.full((40,), 150))
     candidates = torch.cat([images[:1], FAST.perturb(images[:3], TARGETS)])
     clean, as_label, *others = (made[:, None].int() - candidates).abs().amax((2, 3, 4)).argmin(1).bincount(minlength=4)
