@@ -45,14 +45,15 @@ class HardeningRecipe:
     """The weight of the last feature map's error, against that of the class probabilities."""
     window: float = 5 / 7
     """Side of the views, as a share of the image's, where the model takes a smaller one."""
-    vary: bool = True
     mix: float = 0.5
-    ghost: float = 0
+    """The share of photos that are blended with another."""
+    vary: bool = True
+    """As in `RandomPerturbation`."""
 
     def __post_init__(self) -> None:
-        if not (self.batch >= 2 and self.learning_rate > 0 <= self.features and 0 <= self.attacked <= 1):
-            raise InputError("batch must be at least 2, learning_rate above 0, features not below, attacked a share")
-        Recipe(window=self.window)
+        Recipe(batch=self.batch, learning_rate=self.learning_rate, window=self.window)  # It checks those three.
+        if not (0 <= self.attacked <= 1 and 0 <= self.mix <= 1 and self.features >= 0):
+            raise InputError("attacked and mix must be from 0 to 1, and features not below 0")
 
 
 class Hardening(Loop):
@@ -139,12 +140,6 @@ class Hardening(Loop):
         count = int(self.recipe.attacked * len(photos) + torch.rand(()))
         pixels = (view.images[:count] * 255).round().byte()
         attacked = self._attack(pixels) / 255
-        if g := int(self.recipe.ghost * count):
-            x, o = view.images[:g], view.images[-g:].flip(2 + self.state.step % 2)
-            high = lambda t, k: t - F.avg_pool2d(t, k, 1, k // 2, count_include_pad=False)
-            p = high(o, 5 + 4 * (self.state.step % 3))
-            p = p / (p.std((1, 2, 3), keepdim=True) + 1e-4)
-            attacked[:g] = (x + torch.tanh(2 * p + 0.7 * torch.randn_like(p) - 20 * high(x, 5)) * 16 / 255).clamp(0, 1)
         return view, torch.cat([attacked, view.images[count:]])
 
     def _loss(self, view: views.View, shown: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ from pipeline.training.tasks import HardeningTask, Setup
 from schemas.configs import GenerateConfig, HardenConfig, LabelOptions
 
 DEFAULT_BUDGET = Budget(seconds=600)
-RIVAL_TARGETS, FRESH_TARGETS = 32, 8
+RIVAL_TARGETS, FRESH_TARGETS = 16, 8
 _OTHER_SURROGATES = ("densenet121.tv_in1k", DEFAULT_SURROGATE)
 """The fresh attacker's is the first of these that is not the model itself."""
 _TARGETS_PER_PHOTO = 2
