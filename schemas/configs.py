@@ -142,12 +142,15 @@ class FinetuneConfig(SplitOptions, MaskOptions, LearningOptions):
     """The parent: a generator file, or the folder that train wrote."""
 
 
-class ScoringOptions(Options):
+class PrecisionOptions(Options):
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """The victims' precision. bf16 is faster where the hardware has it, and changes a few predictions."""
+
+
+class ScoringOptions(PrecisionOptions):
     victims: Names | None = None
     """The classifiers to score, or none. Default for ImageNet: ResNet-50, DenseNet-121, Inception-v3 and VGG-16.
     run adds Swin-T."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """The victims' precision. bf16 is faster where the hardware has it, and changes a few predictions."""
 
 
 class SampleOptions(LabelOptions, ScoringOptions):
@@ -198,9 +201,7 @@ class RunConfig(SampleOptions, MaskOptions, NewGeneratorOptions):
     """Skip training, and take this generator. With --steps or --minutes, it is fine-tuned first."""
 
 
-class AuditConfig(LabelOptions, ScoringOptions, ClusterOptions, OutputOptions, BudgetOptions):
-    victims: Names | None = Field(None, exclude=True)
-    """The models, where they are given in a config file."""
+class AuditConfig(LabelOptions, PrecisionOptions, ClusterOptions, OutputOptions, BudgetOptions):
     data: Paths = []
     """Photos of the kind that the models get. With labels, accuracy is measured too."""
     generator: Paths = []
@@ -220,8 +221,6 @@ class AuditConfig(LabelOptions, ScoringOptions, ClusterOptions, OutputOptions, B
 
 
 class HardenConfig(LabelOptions, BudgetOptions, ClusterOptions, OutputOptions):
-    model: Annotated[str | None, Field(exclude=True)] = None
-    """The model, where it is given in a config file."""
     data: Paths = []
     """Photos to train on, which need no labels, or a dataset that generate wrote."""
     eval_data: Paths = []

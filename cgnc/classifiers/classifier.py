@@ -189,7 +189,6 @@ class Classifier:
         if network is None:
             return self
         network.requires_grad_(False)
-        self.dtype = torch.float32
         if self.shape and not isinstance(network, torch.jit.ScriptModule):
             example = (self._probe_images[:1] / 255).to(self.device).requires_grad_()
             fold_batch_norm(network, lambda: self._logits(example))

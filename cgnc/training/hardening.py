@@ -37,7 +37,7 @@ _TEMPERATURE = 2
 class HardeningRecipe:
     batch: int = 32
     """Photos in each step, over all workers."""
-    learning_rate: float = 0.003
+    learning_rate: float = 0.0015
     """Adam's, as a share of each tensor's mean magnitude, so that one value suits any architecture."""
     attacked: float = 0.6
     """The share of each batch that is attacked. 0 fine-tunes on clean photos alone."""

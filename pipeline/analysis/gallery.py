@@ -13,7 +13,7 @@ from pipeline.sources.images import Pixels, file_bytes
 
 EXAMPLES = 12
 QUALITY_SAMPLES = 48
-_UNITS = 12
+_UNITS = 4
 _SHOWN_PX = 224
 
 

@@ -16,7 +16,7 @@ from pipeline.generation.attacks import Attacks, choose_attacks, method_attacks,
 from pipeline.io import folders, storage
 from pipeline.io.claims import check_folder, claim_folder
 from pipeline.io.console import say, say_notes
-from pipeline.io.options import configure, output_url
+from pipeline.io.options import configure, model_names, output_url
 from pipeline.models.accuracy import Exam
 from pipeline.models.checked import CheckedModel, Demands, check_surrogates, check_victims
 from pipeline.models.generators import find_generators, own_surrogates, read_generator
@@ -41,10 +41,10 @@ def audit(models: Any, data: Any = None, out: storage.Location | None = None, **
 
     With `fail_above`, the gate is "passed", "failed" or "inconclusive". Without, it is None.
     """
-    config = configure(AuditConfig, options | {"victims": models, "data": data, "out": out})
-    url = output_url(config)
-    if not config.data or not config.victims:
-        raise InputError("Give the models to audit, and --data: photos of the kind that they get.")
+    config = configure(AuditConfig, options | {"data": data, "out": out})
+    url, names = output_url(config), model_names(models)
+    if not config.data:
+        raise InputError("Give --data: photos of the kind that the model gets.")
     if config.generator and (config.steps or config.minutes or config.surrogates):
         raise InputError("--steps, --minutes and --surrogates are for training a generator, and --generator gives one.")
     shared = config.model_dump(include={*LabelOptions.model_fields, "eps", "seed", "address", "targets", "precision"})
@@ -52,13 +52,11 @@ def audit(models: Any, data: Any = None, out: storage.Location | None = None, **
 
     # What a later stage would refuse is refused now, and not after the training.
     attacks = choose_attacks(sampling) if config.generator else None
-    classes, size, training = (attacks.classes, attacks.size, {}) if attacks else _plan_training(config)
+    classes, size, training = (attacks.classes, attacks.size, {}) if attacks else _plan_training(config, names[0])
     labels = labelling(classes, config)
     shards, notes = discover(config.data, labels, "all" if attacks else "held-out")
     demands = Demands(classes, size, attacks.targets if attacks else (), exam=Exam(preview(shards, labels).photos))
-    audited = check_victims(config.victims, demands, config.precision)
-    if not audited:
-        raise InputError("Give at least one model to audit.")
+    audited = check_victims(names, demands, config.precision)
     photos = config.photos or (DETECTOR_PHOTOS if all(one.record.is_detector for one in audited) else PHOTOS)
     sample = spread(shards, photos)
     if not sample:
@@ -120,14 +118,13 @@ def _trained(url: str) -> str:
     return storage.join(url, folders.TRAIN)
 
 
-def _plan_training(config: AuditConfig) -> tuple[Classes, int, dict[str, Any]]:
+def _plan_training(config: AuditConfig, first_model: str) -> tuple[Classes, int, dict[str, Any]]:
     """The job's classes and image size, and the options of `train`."""
-    assert config.victims
     surrogates, targets = config.surrogates, config.targets
     if surrogates:
         first = check_surrogates(surrogates, Demands())[0]
     else:
-        first = check_victims(config.victims[:1], Demands())[0]
+        first = check_victims([first_model], Demands())[0]
         if not first.record.is_detector and not first.classes.is_imagenet:
             # No public model knows its classes, so the generator learns from the model itself.
             if not _has_gradients(first, Demands()):
@@ -135,7 +132,7 @@ def _plan_training(config: AuditConfig) -> tuple[Classes, int, dict[str, Any]]:
                     f"{first.name} has classes of its own and no gradients, so nothing is there to train against. "
                     "Give --surrogates: a PyTorch model of the same classes, such as the one it was exported from."
                 )
-            surrogates = config.victims[:1]
+            surrogates = [first_model]
     classes, size = (first.classes, first.side()) if surrogates else (imagenet(), 224)
     if first.record.is_detector:
         targets = targets or [_DETECTABLE]

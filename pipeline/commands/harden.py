@@ -19,7 +19,7 @@ from pipeline.generation.attacks import Attacks, choose_attacks, method_attacks
 from pipeline.io import folders, storage
 from pipeline.io.claims import check_folder, claim_folder
 from pipeline.io.console import say_notes
-from pipeline.io.options import configure, output_url, validated
+from pipeline.io.options import configure, model_names, output_url, validated
 from pipeline.models.accuracy import Exam
 from pipeline.models.checked import DEFAULT_SURROGATE, CheckedModel, Demands, check_surrogates, check_victims
 from pipeline.models.generators import find_generators, read_generator
@@ -45,14 +45,16 @@ _PER_IMAGE_SHARE, _LEAST_PER_IMAGE = 10, 4
 
 def harden(model: Any, data: Any = None, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
     """Write `out`/model.safetensors, model.toml and report.html, and return the `rows` of the test. A rerun resumes."""
-    config = configure(HardenConfig, options | {"model": model, "data": data, "out": out})
-    url = output_url(config)
-    if not (config.model and config.data and config.eval_data):
-        raise InputError("Give the model, --data to train it on, and --eval-data: other photos, to test it on.")
+    config = configure(HardenConfig, options | {"data": data, "out": out})
+    url, names = output_url(config), model_names(model)
+    if len(names) > 1:
+        raise InputError("harden takes one model at a time.")
+    if not (config.data and config.eval_data):
+        raise InputError("Give --data to train on, and --eval-data: other photos, to test the result on.")
     recipe = validated(HardeningRecipe, config.recipe, "recipe field")
     if config.workers > recipe.batch:
         raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
-    (original,) = check_surrogates([config.model], Demands(size=config.size))
+    (original,) = check_surrogates(names, Demands(size=config.size))
     classes, size = original.classes, original.side(config.size)
     stored = Dataset.find(config.data[0]) if len(config.data) == 1 and _is_folder(config.data[0]) else None
     photos = [storage.join(stored.url, "sources")] if stored else config.data
@@ -93,10 +95,10 @@ def harden(model: Any, data: Any = None, out: storage.Location | None = None, **
             claim_folder(url, settings)
             generators = [partial(read_generator, file, one.hash) for file, one in others.items()]
             rival = _rival(classes, own, config.eps, size, config.seed)
-            task = HardeningTask(url, weights, setup, recipe, budget, rival, generators, stored and stored.url)
+            task = HardeningTask(url, weights, setup, recipe, budget, rival, generators, stored.url if stored else None)
             run_tasks("harden", url, [task], config.workers, True, config.verbose)
         storage.publish(description, model_file(original, f"{original.name}-hardened", folders.HARDENED[0]).encode())
-        rows = test.rows(description, outsider, demands)
+        rows = test.rows(names[0], description, outsider, demands)
 
     facts = {"outsider": outsider, "unseen": set(fresh).isdisjoint(own), "photos": count_photos(test.sample)}
     page = hardening_page(rows, name=original.name, eps=config.eps, budget=budget, **facts)
@@ -146,11 +148,10 @@ class _Test:
         check_surrogates(names or [], demands._replace(exam=None))
         return names
 
-    def rows(self, hardened: str, outsider: list[str] | None, demands: Demands) -> list[dict[str, Any]]:
-        config, before = self.config, str(self.config.model)
+    def rows(self, before: str, hardened: str, outsider: list[str] | None, demands: Demands) -> list[dict[str, Any]]:
         models = dict(zip(("before", "after"), check_surrogates([before, hardened], demands._replace(exam=None))))
         both, few = list(models.values()), max(_LEAST_PER_IMAGE, count_photos(self.sample) // _PER_IMAGE_SHARE)
-        steps = config.attack_steps
+        steps = self.config.attack_steps
         adaptive = {
             stage: self._scored(f"adaptive-{stage}", self._trained(f"adaptive-{stage}", [name]), [models[stage]])
             for stage, name in {"before": before, "after": hardened}.items()

@@ -8,7 +8,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from cgnc.errors import InputError, did_you_mean
 from pipeline.io import live_models, storage
-from schemas.configs import COMMANDS, ExportConfig, GenerateConfig, Options, OutputOptions, RunConfig, TableFormat
+from schemas.configs import (
+    COMMANDS,
+    ExportConfig,
+    GenerateConfig,
+    Options,
+    OutputOptions,
+    RunConfig,
+    ScoringOptions,
+    TableFormat,
+)
 
 _ONE_OF = ({"steps", "minutes", "budget"}, {"generator", "method"})
 """Setting one of these unsets the others that a lower layer set."""
@@ -41,6 +50,14 @@ def configure[C: Options](kind: type[C], options: dict[str, Any]) -> C:
     if kind is RunConfig and layers and "generator" not in layers[1].keys() | given.keys():
         merged.pop("generator", None)  # At the top level it is meant for finetune or generate.
     return validated(kind, merged, "option")
+
+
+def model_names(models: Any) -> list[str]:
+    """From a command's first argument: names with commas between them, paths or live modules, or a list of those."""
+    names = configure(ScoringOptions, {"victims": models}).victims
+    if not names or names == ["none"]:
+        raise InputError("Give a model.")
+    return names
 
 
 def output_url(config: OutputOptions) -> str:

@@ -23,14 +23,17 @@ def check_same_answers(classifier: Classifier, dataset: Dataset, precision: str)
             rows = read_table(dataset.file("samples", unit_of(name)), group=0).slice(0, wanted - len(stored))
             stored += own.slice(0, len(rows)).to_pylist()
             images.append(defended(stored[-1]["defence"], stored_images(rows), rows["sample_id"].to_pylist()))
-    if not stored:
+    # A detector has no answer for a target that it has no class for.
+    answered = [number for number, row in enumerate(stored) if row["adv_pred"] is not None]
+    if not answered:
         return
+    stored, shown = [stored[number] for number in answered], torch.cat(images)[answered]
     targets = torch.tensor([row["target"] for row in stored])
     before = np.array([(row["adv_pred"], 1 if row["target_prob"] is None else row["target_prob"]) for row in stored]).T
 
     def answers() -> np.ndarray:
         """Two rows, as `before` has: the predictions, and the targets' probabilities."""
-        scores = classifier.score(torch.cat(images), targets)
+        scores = classifier.score(shown, targets)
         chances = torch.ones(len(stored)) if scores.target_probability is None else scores.target_probability
         return np.array([scores.prediction.tolist(), chances.tolist()])
 

@@ -142,6 +142,7 @@ def test_a_detector_is_judged_on_the_targets_that_it_knows_and_has_no_accuracy(i
     assert all((row["accuracy"], row["vanished"]) == (0, None) for row in rows if row["victim"] == RESNET)
     assert pipeline.sql(out, "SELECT sum(clean_detections)::INT AS n FROM detections").to_pylist() == [{"n": 60}]
     assert pipeline.verify(out) == [] and pipeline.export(out, tmp_path / "kept", min_fooled=0)
+    assert pipeline.evaluate(out)["transfers"] == 40
     pipeline.evaluate(out, drop=name)
     assert pipeline.verify(out) == [] and [file.name for file in (out / "detections").iterdir()] == ["empty.parquet"]
 

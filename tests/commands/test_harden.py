@@ -5,7 +5,9 @@ import tomllib
 
 import pytest
 import safetensors.torch
+import timm
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -18,10 +20,13 @@ from cgnc.classes import Classes
 from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.loading import ModelSpec
 from cgnc.errors import InputError
+from cgnc.tensor_files import digest
 from cgnc.training import steps
 from cgnc.training.hardening import Hardening, HardeningRecipe
 from cgnc.training.recipe import Budget
 from pipeline.commands.harden import split_targets
+from pipeline.models.checked import Demands, check_surrogates
+from pipeline.models.model_files import model_file
 from tests.support import batch, encoded, table, write
 from tests.support import cgnc as command
 from tests.untrained import fresh, random_generator
@@ -106,6 +111,29 @@ def test_a_resumed_hardening_is_the_unbroken_one(name, monkeypatch, tmp_path):
     assert {key for key in before if not torch.equal(ours[key], before[key])} == dict(
         resumed.network.named_parameters()
     ).keys()
+
+
+@pytest.mark.parametrize("kind", ["transformers", "pt2"])
+def test_the_new_weights_fit_the_users_own_model_and_its_model_file(kind, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], id2label={0: "cat", 1: "dog"})
+    network = transformers.ResNetForImageClassification(config).eval()
+    if kind == "pt2":
+        network = timm.create_model("test_resnet", num_classes=2).eval()
+        torch.export.save(torch.export.export(network, (torch.zeros(2, 3, 32, 32),)), tmp_path / "m.pt2")
+        name = write(tmp_path / "m.toml", 'model = "m.pt2"\nclasses = ["cat", "dog"]')
+    else:
+        for part in (network, transformers.ViTImageProcessor(size={"height": 32, "width": 32})):
+            part.save_pretrained(tmp_path / "m")
+        name = f"transformers:{tmp_path}/m"
+    (checked,) = check_surrogates([str(name)], Demands())
+    model, rival = checked.load_untuned(), random_generator(32, targets=(0, 1))
+    hardening = Hardening(model, rival, HardeningRecipe(batch=2), Budget(steps=3))
+    list(hardening.run(itertools.repeat((batch(2, 36), None))))
+    network.load_state_dict(hardening.weights())
+    safetensors.torch.save_file(hardening.weights(), tmp_path / "new.safetensors")
+    file = write(tmp_path / "new.toml", model_file(checked, "new", "new.safetensors"))
+    (loaded,) = check_surrogates([str(file)], Demands())
+    assert loaded.record.hash == digest(hardening.network.state_dict()) != checked.record.hash
 
 
 @given(st.integers(2, 60), st.sets(st.integers(0, 59), max_size=3), st.integers(0, 9))

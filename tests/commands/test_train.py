@@ -137,7 +137,7 @@ def test_run_with_a_generator_trains_nothing_unless_it_has_a_budget(in_process, 
     options = {"generator": parent, "victims": RESNET, "targets": "barometer", "limit": 2}
     assert list(pipeline.run(inputs / "shards", tmp_path / "plain", **options)) == ["generate", "report"]
     tuned = pipeline.run(inputs / "shards", tmp_path / "tuned", steps=1, **options)
-    assert (tuned["finetune"]["trained now"], tuned["generate"]["samples"]) == (1, 4)
+    assert (tuned["finetune"]["trained now"], tuned["generate"]["sources"], tuned["generate"]["samples"]) == (1, 1, 2)
     assert not (tmp_path / "tuned/train").exists()
 
 
