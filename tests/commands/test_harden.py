@@ -2,6 +2,7 @@
 
 import itertools
 import tomllib
+from unittest.mock import patch
 
 import pytest
 import safetensors.torch
@@ -27,8 +28,8 @@ from cgnc.training.recipe import Budget
 from pipeline.commands.harden import split_targets
 from pipeline.models.checked import Demands, check_surrogates
 from pipeline.models.model_files import model_file
+from tests.in_process import without_ray
 from tests.support import batch, encoded, table, write
-from tests.support import cgnc as command
 from tests.untrained import fresh, random_generator
 
 MODEL = """
@@ -86,11 +87,15 @@ def test_a_model_unlearns_what_fooled_it_and_its_test_says_so(in_process, task, 
 
 
 @pytest.mark.slow
-def test_two_workers_harden_a_model_on_ray(task, tmp_path):
-    options = ["--eval-data", "test", "--attack-steps", 2, "--recipe.batch", 4, "--steps", 20, "--workers", 2]
-    done = command("harden", "models.py:Gullible", "--data", "train", "--out", "out", *options)
-    assert "accuracy_after %" in done.stdout
-    assert safetensors.torch.load_file(tmp_path / "out/model.safetensors")["trust"] < 1
+def test_two_workers_harden_a_model_on_ray_and_an_interrupted_test_resumes(embedded, task, tmp_path):
+    options = task | {"steps": 20, "workers": 2, "attack_steps": 2}
+    with patch("pipeline.commands.harden.train", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        pipeline.harden("models.py:Gullible", "train", "out", **options)
+    weights = (tmp_path / "out/model.safetensors").read_bytes()
+    assert safetensors.torch.load(weights)["trust"] < 1
+    with without_ray():
+        assert len(pipeline.harden("models.py:Gullible", "train", "out", **options)["rows"]) == 5
+    assert (tmp_path / "out/model.safetensors").read_bytes() == weights
 
 
 @pytest.mark.parametrize("name", ["resnet18.tv_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"])
