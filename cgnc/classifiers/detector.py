@@ -96,7 +96,7 @@ def _own_class_of_each(name: str, own: Classes, job: Classes, stated: dict[str, 
 
 
 def _coco_classes() -> dict[str, list[int]]:
-    """For each class of COCO, those of ImageNet that are a kind of it."""
+    """For each class of COCO, those of ImageNet that are a kind of it, or that look just like it."""
     rows = (line.split("\t") for line in (DATA / "coco_classes.tsv").read_text("utf-8").splitlines())
     spans = {name: [[*map(int, span.split("-"))] for span in indices.split()] for name, indices in rows}
     return {name: [index for span in own for index in range(span[0], span[-1] + 1)] for name, own in spans.items()}

@@ -89,6 +89,8 @@ class Description:
             raise InputError(f"This generator has format {stored['format']}, and needs a newer cgnc.")
         fields = {name: value for name, value in stored.items() if name not in ("format", "names")}
         own = cls(**fields)
+        # The file has its keys sorted, and the first surrogate has a part of its own.
+        own = replace(own, surrogates=dict.fromkeys(own.recipe.get("surrogate_order", ())) | own.surrogates)
         return replace(own, classes=Classes.named(stored["classes"]), targets=(*own.targets,), prompts=(*own.prompts,))
 
 

@@ -29,7 +29,7 @@ from schemas.configs import AuditConfig, GenerateConfig, LabelOptions
 
 PHOTOS, DETECTOR_PHOTOS = 200, 50
 """Fewer for a detector, which takes an image at several times a classifier's size."""
-WHITE_BOX_SHARE = 8
+WHITE_BOX_SHARE = 12
 """The white-box attack gets one photo in so many, since each costs it many passes."""
 _LEAST_WHITE_BOX_PHOTOS = 6
 _DETECTABLE = "zebra,tabby,school bus,teddy,pizza,great grey owl,wall clock,traffic light"

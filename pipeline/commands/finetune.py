@@ -125,6 +125,6 @@ def _child(parent_url: str, parent_hash: str, target: Target, embedding: Tensor 
         own,
         surrogates=own.surrogates | hashes,
         fingerprints=own.fingerprints | fingerprints,
-        recipe={"preset": own.preset, "seed": setup.seed},
+        recipe={"preset": own.preset, "seed": setup.seed, "surrogate_order": list(hashes)},
     )
     return child

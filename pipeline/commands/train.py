@@ -97,7 +97,7 @@ def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
         size=size,
         options=preset.options | ({"size": size} if preset.architecture == "fast" else {}),
         surrogates=hashes,
-        recipe={"preset": config.preset, "seed": config.seed}
+        recipe={"preset": config.preset, "seed": config.seed, "surrogate_order": list(hashes)}
         | asdict(budget)
         | asdict(recipe)
         | ({"later": asdict(later)} if later else {}),

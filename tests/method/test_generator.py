@@ -169,3 +169,9 @@ def test_a_generator_that_has_run_still_works_in_a_dataloaders_worker(architectu
     expected = attack(images)
     (made,) = DataLoader([images], batch_size=None, collate_fn=attack, num_workers=1)
     assert (made.int() - expected).abs().max() <= 1 < (made.int() - images).abs().max()
+
+
+def test_a_generators_file_keeps_the_order_of_its_surrogates():
+    made = random_generator(16, surrogates={"z": "1", "a": "2"}, recipe={"surrogate_order": ["z", "a"]})
+    loaded = cgnc.Generator.from_bytes(made.to_bytes(), "g")
+    assert list(loaded.description.surrogates.items()) == [("z", "1"), ("a", "2")]
