@@ -81,7 +81,7 @@ class Measure:
         print(f"cosine {plain:.2f}, at the best shift {shifted:.2f}. Without the mean of ten: {after} of {before} left")
 
     def bounds(self):
-        self.score("bounds", CNNS, eps="8,12", targets_per_image=1)
+        self.score("bounds", CNNS, eps="8,12", targets_per_image=1, limit=100)
 
     def refine(self):
         for steps in (0, 20):
