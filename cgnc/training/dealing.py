@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cgnc.devices import upload
 
-LAGGING_BELOW = 2 / 3
+_LAGGING_BELOW = 2 / 3
 """A class lags when its success is under this share of the mean."""
 _ROUND_VIEWS = 100
 """A round gives each class about so many views. Shares change only between rounds."""
@@ -16,6 +16,11 @@ _KEPT = 0.6
 _USUAL_CARDS, _MOST_CARDS = 2, 6
 _SMOOTHING = 0.05
 """Added to each success, so that the ratio of two that are both near zero means nothing."""
+
+
+def lagging_class(point: dict[str, float | None]) -> int | None:
+    """The class that lags at this point of a training curve, if one does."""
+    return int(point["weakest"] or 0) if (point.get("weakest_standing") or 1) < _LAGGING_BELOW else None
 
 
 class Dealer:

@@ -135,7 +135,7 @@ class Hardening(Loop):
         mirrored, blended, share = upload(torch.rand(3, len(photos), 1, 1, 1), self.device)
         photos = photos.where(mirrored < 0.5, photos.flip(3)) / 255
         photos = photos.lerp(photos.roll(1, 0), share * (blended < self.recipe.mix) / 2)
-        zoom = self._seed("zoom", self.state.step) / 2**56
+        zoom = self._zoom_draw()
         (view,) = views.draw(photos, self.size, self._views, Difficulty(), False, zoom)
         count = int(self.recipe.attacked * len(photos) + torch.rand(()))
         pixels = (view.images[:count] * 255).round().byte()

@@ -14,7 +14,7 @@ from cgnc.devices import autocast, upload
 from cgnc.generators.generator import Generator
 from cgnc.generators.network import Network
 from cgnc.training import views
-from cgnc.training.dealing import LAGGING_BELOW, Dealer
+from cgnc.training.dealing import Dealer, lagging_class
 from cgnc.training.losses import LOSSES, Loss
 from cgnc.training.masks import patch_mask, patch_side
 from cgnc.training.recipe import Budget, Recipe
@@ -65,8 +65,8 @@ class Training(Loop):
     def remarks(self) -> str:
         last = self.state.history[-1] if self.state.history else {}
         text = "" if last.get("held_out") is None else f", held-out success {last['held_out']:.0%}"
-        if (last.get("weakest_standing") or 1) < LAGGING_BELOW:
-            text += f", {self.generator.description.classes.names[int(last['weakest'] or 0)]} lags"
+        if (lagging := lagging_class(last)) is not None:
+            text += f", {self.generator.description.classes.names[lagging]} lags"
         return text
 
     def tensors(self) -> dict[str, Tensor]:
@@ -110,7 +110,7 @@ class Training(Loop):
         surrogates = recipe.surrogates_at(self.surrogates, self.state.step)
         total, counted = torch.zeros((), device=self.device), torch.zeros_like(self.dealer.tally)
         with self._draws_of_the_step():
-            zoom = self._seed("zoom", self.state.step) / 2**56
+            zoom = self._zoom_draw()
             whole = not all(surrogate.takes_window(recipe.window) for surrogate in surrogates)
             for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, difficulty, whole, zoom):
                 with autocast(self.device):

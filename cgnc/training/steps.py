@@ -140,6 +140,10 @@ class Loop:
     def _seed(self, *parts: object) -> int:
         return int.from_bytes(hashlib.sha256(repr((self.seed, *parts)).encode()).digest()[:7])
 
+    def _zoom_draw(self) -> float:
+        """From 0 to 1, and the same on all ranks."""
+        return self._seed("zoom", self.state.step) / 2**56
+
     @contextmanager
     def _draws_of_the_step(self) -> Iterator[None]:
         """Every draw follows from the step, so that a resumed run is the unbroken one. Dropout uses torch's stream."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from cgnc import text
+from cgnc.baselines.per_image import ITERATIONS
 from cgnc.classes import Classes
 from cgnc.errors import InputError
 from cgnc.generators.generator import Description, Generator
@@ -31,6 +32,7 @@ from pipeline.sources.labels import labelling
 from pipeline.sources.preview import preview
 from pipeline.sources.spread import count_photos, spread
 from pipeline.sources.stream import check_shards
+from pipeline.training.planning import require_shareable
 from pipeline.training.tasks import HardeningTask, Setup
 from schemas.configs import GenerateConfig, HardenConfig, LabelOptions
 
@@ -52,8 +54,7 @@ def harden(model: Any, data: Any = None, out: storage.Location | None = None, **
     if not (config.data and config.eval_data):
         raise InputError("Give --data to train on, and --eval-data: other photos, to test the result on.")
     recipe = validated(HardeningRecipe, config.recipe, "recipe field")
-    if config.workers > recipe.batch:
-        raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
+    require_shareable(recipe.batch, config.workers)
     (original,) = check_surrogates(names, Demands(size=config.size))
     classes, size = original.classes, original.side(config.size)
     stored = Dataset.find(config.data[0]) if len(config.data) == 1 and _is_folder(config.data[0]) else None
@@ -160,7 +161,9 @@ class _Test:
             "fresh", self._trained("fresh" if outsider else "adaptive-before", outsider or [before]), both
         )
         surrogates = check_surrogates(outsider or [before], demands._replace(exam=None))
-        logit = self._scored("logit", self._method("logit", surrogates, steps and min(steps, 300)), both, few)
+        logit = self._scored(
+            "logit", self._method("logit", surrogates, steps and min(steps, ITERATIONS["logit"])), both, few
+        )
         white_box = {
             stage: self._scored(f"white-box-{stage}", self._method("pgd", [model], None), [model], few)
             for stage, model in models.items()

@@ -26,6 +26,7 @@ from pipeline.training.planning import (
     plan_setup,
     preset_named,
     prompts_by_index,
+    require_shareable,
     surrogate_names,
     warn_if_stuck,
     with_stored_defaults,
@@ -72,8 +73,7 @@ def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
     out, preset = output_url(config), preset_named(config.preset)
     recipe = changed_recipe(preset.train, config.recipe)
     later = recipe.followed_by(changed_recipe(preset.finetune, config.recipe))
-    if config.workers > recipe.batch:
-        raise InputError(f"{config.workers} workers cannot share a batch of {recipe.batch}. Raise --recipe.batch.")
+    require_shareable(recipe.batch, config.workers)
     surrogates, classes, indices, size = job_surrogates(surrogate_names(config), config.targets, config.size)
     if preset.single_target and len(indices) > 1:
         raise InputError(

@@ -8,7 +8,7 @@ from typing import Any
 from cgnc.classes import Classes
 from cgnc.errors import InputError, did_you_mean
 from cgnc.generators.generator import Description
-from cgnc.training.dealing import LAGGING_BELOW
+from cgnc.training.dealing import lagging_class
 from cgnc.training.recipe import PRESETS, Preset, Recipe
 from pipeline.io import folders, storage
 from pipeline.io.console import say
@@ -66,6 +66,11 @@ def changed_recipe(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
         # On the command line, a field with several values is one word: --recipe.zoom 0.8,1.5.
         fields[key] = value.split(",") if isinstance(value, str) and isinstance(fields.get(key), tuple) else value
     return validated(Recipe, fields, "recipe field")
+
+
+def require_shareable(batch: int, workers: int) -> None:
+    if workers > batch:
+        raise InputError(f"{workers} workers cannot share a batch of {batch}. Raise --recipe.batch.")
 
 
 def prompts_by_index(classes: Classes, prompts: dict[str, str]) -> dict[int, str]:
@@ -131,8 +136,8 @@ def warn_if_stuck(description: Description) -> None:
             f"Training of {what} is stuck or too short: after {last['views']:,} views, "
             f"{last['held_out']:.0%} of held-out photos fool the surrogate. Give it more time, or another --seed."
         )
-    elif (last.get("weakest_standing") or 1) < LAGGING_BELOW:
+    elif (lagging := lagging_class(last)) is not None:
         say(
-            f"The class {description.classes.names[int(last['weakest'] or 0)]} lags: on the surrogates it has "
+            f"The class {description.classes.names[lagging]} lags: on the surrogates it has "
             f"{last['weakest_standing']:.0%} of the mean success. Fine-tune it, or train with another --seed."
         )
