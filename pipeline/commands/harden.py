@@ -90,7 +90,9 @@ def harden(model: Any, data: Any = None, out: storage.Location | None = None, **
 
     weights, description = (storage.join(url, name) for name in folders.HARDENED)
     with Connection(config.address) as connection:
-        if not storage.exists(weights):
+        if storage.exists(weights):
+            claim_folder(url, settings, must_be_empty=True)  # Refuses a user's own file of that name.
+        else:
             check_shards(shards, size, config.seed)
             connection.start(url, [*setup.paths, *others, *([stored.url] if stored else [])])
             claim_folder(url, settings)

@@ -78,6 +78,9 @@ def test_a_model_unlearns_what_fooled_it_and_its_test_says_so(in_process, task, 
         pipeline.harden("models.py:Gullible", "train", "out", steps=121, **task)
     with pytest.raises(InputError, match="is in --data too"):
         pipeline.harden("models.py:Gullible", ".", "other", **task)
+    write(tmp_path / "mine/model.safetensors", (tmp_path / "out/model.safetensors").read_bytes())
+    with pytest.raises(InputError, match="is not empty"):
+        pipeline.harden("models.py:Gullible", "train", "mine", **task)
 
     pipeline.generate("train", "stored", generator="out/attackers/adaptive-before", victims="out/model.toml")
     again = pipeline.harden(
