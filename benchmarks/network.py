@@ -55,7 +55,7 @@ def training_steps(device, batch):
     tuned = Classifier(ModelSpec(f"{__name__}:surrogate")).tuned(low_precision=True)
     training = Training(generator("paper"), [tuned], replace(PRESETS["paper"].train, batch=batch), Budget(steps=9))
     photos = torch.randint(256, (batch, 3, 256, 256), dtype=torch.uint8)
-    return seconds(plain, 1), seconds(lambda: training._step(photos), 1)
+    return seconds(plain, 1), seconds(lambda: training.step(photos), 1)
 
 
 def product_peak(device):

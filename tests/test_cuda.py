@@ -178,7 +178,7 @@ class Learning(unittest.TestCase):
                 on_gpu = child.perturb(images := photos(4, 32), target)
                 self.assertGreaterEqual(within_a_level(child.to("cpu").perturb(images, target), on_gpu), 0.99)
 
-    @patch("cgnc.training.loop.REPORT_SECONDS", 0)
+    @patch("cgnc.training.steps.REPORT_SECONDS", 0)
     def test_a_checkpoint_restores_the_weights_and_the_optimiser(self):
         surrogate = classifier("resnet", 32).tuned(low_precision=True)
         for name in ("fast", "paper"):
