@@ -19,7 +19,7 @@ from cgnc.training.recipe import PRESETS, Budget
 from pipeline.models.checked import DEFAULT_SURROGATE
 from pipeline.models.generators import find_generators
 from pipeline.sources.discover import discover
-from pipeline.sources.stream import Photos, Position
+from pipeline.sources.stream import Photos, survey
 
 C200_STEPS, ALL_STEPS = 1500, 3000
 
@@ -42,14 +42,14 @@ class Measure:
     def learn_here(self, name, generators, recipe, budget):
         """For the controls that no command trains."""
         (out := self.out / name).mkdir(exist_ok=True)
-        surrogate, start = Classifier(DEFAULT_SURROGATE).tuned(low_precision=True), Position()
-        photos = Photos(discover(self.train_data, None).shards, 224, 0)
+        surrogate, start = Classifier(DEFAULT_SURROGATE).tuned(low_precision=True), 0
+        photos = Photos(survey(discover(self.train_data, None).shards, 224, 0))
         for number, generator in enumerate(generators):
             if not (file := out / f"{number}.safetensors").exists():
                 training = Training(generator, [surrogate], recipe, budget, seed=number)
                 *_, state = training.run(photos.batches(recipe.batch, training.rows, start, 1))
                 generator.save(file)
-                start = state.data
+                start += state.step
         return out
 
     def score(self, name, generators, victims=VICTIMS, memory=False, **options):

@@ -12,10 +12,11 @@ import pyarrow.parquet as pq
 from benchmarks.commands import cgnc
 from cgnc.classes import imagenet
 from pipeline.dataset.files import writer_options
-from pipeline.dataset.layout import Dataset, transfer_name
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import transfer_name
 from pipeline.io.hashing import short_hash
 from schemas.configs import GenerateConfig
-from schemas.manifest import GeneratorRecord, Plan
+from schemas.manifest import GeneratorRecord, Plan, Scoring
 
 ROWS = 50_000_000
 VICTIMS = ["a", "b", "c", "d"]
@@ -50,7 +51,7 @@ def write(dataset):
                 "target_prob": draw.random(per_unit, "f"),
             }
             own |= {"target_rank": np.where(hit, 1, draw.integers(2, 50, per_unit)), "label": label, "target": target}
-            path = dataset.file("transfers", transfer_name(f"{short_hash(unit)}-00000", victim, "none"))
+            path = dataset.file("transfers", transfer_name(f"{short_hash(unit)}-00000", Scoring(victim, "none")))
             pq.write_table(pa.table(shared | constant | own, schema), path, **writer_options(schema))
 
 

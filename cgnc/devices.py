@@ -52,3 +52,19 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def device_name(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    return f"{name} in {'bf16' if best_dtype(device) == torch.bfloat16 else 'fp32'}"
+
+
+def why_no_cuda() -> str | None:
+    """What keeps torch from computing on a GPU here. None if nothing does."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        return f"torch, built for CUDA {torch.version.cuda}, says: {str(error).strip().splitlines()[0]}"
+    return None

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -45,11 +46,12 @@ Model = Annotated[str, Parameter(name="MODEL", help="A timm name, transformers:O
 Out = Annotated[str, Parameter(help="Where to write: a path or a URL. The same command again resumes it.")]
 Config = Annotated[str | None, Parameter(help="A TOML file with any of these options. Flags win over it.")]
 _ORDER_IN_HELP = """demo audit harden run train finetune generate evaluate stats sql report export
-    describe verify status pack import reproduce"""
+    describe verify status doctor pack import reproduce"""
 _GATE_FAILURES = {
     "failed": ("A transfer success is above --fail-above.", 3),
     "inconclusive": ("The audit is inconclusive, so it cannot pass --fail-above.", 4),
 }
+_MOST_SECONDS_TO_STOP = 25
 _stopped_by = signal.SIGINT
 
 
@@ -65,9 +67,9 @@ def _add_command[C: configs.Options](
     app.command(command, name=name, help=summary)
 
 
-def demo(*, out: Out = "cgnc-demo", address: str | None = None, verbose: Verbose = False) -> None:
+def demo(*, out: Out = "cgnc-demo", address: str | None = None, device: str = "auto", verbose: Verbose = False) -> None:
     """Run the whole pipeline in a few minutes, on bundled photos."""
-    _show_run(pipeline.demo(out, address=address, verbose=verbose))
+    _show_run(pipeline.demo(out, address=address, device=device, verbose=verbose))
 
 
 def stats(
@@ -126,6 +128,15 @@ def status(folder: str, /, *, verbose: Verbose = False) -> None:
     """Show whether a job is running, finished or dead, from its files."""
     for job in pipeline.status(folder):
         print("{folder}: {command} {state}, {percent}%, {seconds_ago} s ago. {detail}".format(**job).strip())
+
+
+def doctor(*, config: Config = None, options: Annotated[configs.DoctorConfig | None, FLAGS] = None) -> None:
+    """Check an installation or a cluster: versions, devices, a training step, a batch of samples, and --out."""
+    found = pipeline.doctor(**_given(options, config))
+    _show(found["nodes"])
+    print("\nTo fix:" if found["faults"] else "\nNothing to fix.", *found["faults"], sep="\n  ")
+    if found["faults"]:
+        sys.exit(1)
 
 
 def reproduce(
@@ -223,6 +234,10 @@ def _terminate(*_: object) -> None:
     """End as on Ctrl-C, so that workers are stopped and temporary folders removed."""
     global _stopped_by
     _stopped_by = signal.SIGTERM
+    # A scheduler signals Ray's own processes too. Ray Train would then wait for them for ever.
+    last_resort = threading.Timer(_MOST_SECONDS_TO_STOP, os._exit, [128 + signal.SIGTERM])
+    last_resort.daemon = True
+    last_resort.start()
     # While it trains, Ray Train has a handler of its own for Ctrl-C, which stops its workers.
     interrupt = signal.getsignal(signal.SIGINT)
     (interrupt if callable(interrupt) else signal.default_int_handler)(signal.SIGINT, None)
@@ -247,7 +262,7 @@ _add_command(
     _show,
     "import_checkpoint",
 )
-for _function in (stats, sql, describe, verify, status, reproduce):
+for _function in (stats, sql, describe, verify, status, doctor, reproduce):
     app.command(_function)
 for _place, _name in enumerate(_ORDER_IN_HELP.split()):
     app[_name].sort_key = _place

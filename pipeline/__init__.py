@@ -6,6 +6,7 @@ pipeline.generate("photos/", out="run/dataset", generator="run/train")
 pipeline.stats("run/dataset", by="victim")  # an Arrow table
 """
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +25,7 @@ _MODULES = {
         "import_checkpoint",
         "pack",
         "reproduce",
+        "doctor",
     )
 } | {
     "stats": "analysis.stats",
@@ -42,4 +44,8 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    if sys.platform == "win32" and _MODULES[name].startswith("commands."):
+        from cgnc.errors import InputError
+
+        raise InputError(f"{name} does not run on Windows. Use WSL, Linux or macOS.")
     return getattr(import_module(f"pipeline.{_MODULES[name]}"), name)

@@ -68,9 +68,18 @@ class SplitOptions(Options):
     """Take all of DATA, four fifths of it (train), or the other fifth (held-out)."""
 
 
-class ClusterOptions(Options):
+class RayOptions(Options):
     address: str | None = None
     """A Ray cluster, such as auto or HOST:6379. Default: RAY_ADDRESS, or else an embedded Ray."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """What to compute on. auto takes GPUs where there are any, and cuda refuses to run without."""
+
+    def ray_options(self) -> dict[str, Any]:
+        """For a stage of this command."""
+        return {"address": self.address, "device": self.device, "verbose": self.verbose}
+
+
+class ClusterOptions(RayOptions):
     dry_run: bool = False
     """Check the input and print the plan. Nothing is started or written."""
 
@@ -143,14 +152,17 @@ class FinetuneConfig(SplitOptions, MaskOptions, LearningOptions):
 
 
 class PrecisionOptions(Options):
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """The victims' precision. bf16 is faster where the hardware has it, and changes a few predictions."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The victims' precision. auto gives fp32's predictions: bf16 where the hardware has it, and fp32 for close calls.
+    bf16 alone changes a few."""
 
 
 class ScoringOptions(PrecisionOptions):
     victims: Names | None = None
     """The classifiers to score, or none. Default for ImageNet: ResNet-50, DenseNet-121, Inception-v3 and VGG-16.
     run adds Swin-T."""
+    score_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Score only this share of the sources, drawn by id. A larger one later adds the rest. Default: as before, or 1."""
 
 
 class SampleOptions(LabelOptions, ScoringOptions):
@@ -253,10 +265,17 @@ class HardenConfig(LabelOptions, BudgetOptions, ClusterOptions, OutputOptions):
     """The seed of every job."""
 
 
+class DoctorConfig(RayOptions):
+    out: str | None = None
+    """A folder or URL that jobs will write to. Each kind of node writes a small file there, and removes it."""
+    surrogate: str | None = None
+    """The classifier of the training step, which has ImageNet's classes or its own. Default: resnet50.tv_in1k."""
+
+
 class StatsConfig(FormatOptions):
     by: Names | None = None
-    """Any of victim, target, generator, kind, surrogate, defence, eps, label, dataset. Default: victim, target, and
-    kind if there are several."""
+    """Any of victim, target, generator, kind, surrogate, defence, eps, label, dataset, addition. Default: victim,
+    target, and kind if there are several."""
     only_correct: bool = False
     """Keep only sources that the victim classified correctly."""
     exclude_already_target: bool = True
@@ -357,4 +376,5 @@ COMMANDS: dict[str, type[Options]] = {
     "pack": PackConfig,
     "import": ImportConfig,
     "reproduce": ReproduceConfig,
+    "doctor": DoctorConfig,
 }

@@ -1,6 +1,7 @@
 """The JSON records of a dataset, and of a running job."""
 
-from typing import Any, Literal
+import math
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -30,6 +31,8 @@ class GeneratorRecord(Record):
     """What each surrogate computes."""
     prompts: dict[int, str] = {}
     """The user's own, by class. A zero-shot victim takes them."""
+    addition: int = 0
+    """0 for the dataset's first generators, 1 for those that the next command added, and so on."""
 
 
 class VictimRecord(Record):
@@ -61,6 +64,8 @@ class ShardRecord(Record):
     label_origins: list[str] = []
     notes: list[str] = []
     """What was left out of it, and why."""
+    bundle: str | None = None
+    """Small folders share one unit, which has this name."""
 
 
 class InputRecord(Record):
@@ -75,15 +80,54 @@ class InputRecord(Record):
     files: dict[str, int] | None = None
     """For a folder, its images' sizes by name, where they are known."""
     scope: str | None = None
+    bundle: str | None = None
+    """The unit that it may share with other small folders."""
+
+
+class Scoring(NamedTuple):
+    """A victim behind a defence, on the sources whose ids lie in a range. Ids are taken as numbers from 0 to 1."""
+
+    victim: str
+    defence: str
+    low: float = 0
+    high: float = 1
+
+    def covers(self, source_id: str) -> bool:
+        return self.low <= int(source_id[:12], 16) / 16**12 < self.high
+
+    @property
+    def is_whole(self) -> bool:
+        return (self.low, self.high) == (0, 1)
+
+    def to_json(self) -> list[Any]:
+        return list(self[:2] if self.is_whole else self)
+
+
+Part = list[tuple[str, int, list[int]]]
+"""The generators' names, each with an eps and targets, whose samples of one unit lie in one file."""
 
 
 class Plan(Record):
-    """What fixes a dataset's rows. It is written once, before any of them."""
+    """What fixes a dataset's rows. A command that adds to it stores a new version, which keeps every earlier part."""
 
     format: int = FORMAT
     settings: dict[str, Any]
     class_names: list[str]
     generators: list[GeneratorRecord]
+    parts: list[Part] = []
+    """Empty until it grows: all generators are then one part."""
+
+    def all_parts(self) -> list[Part]:
+        return self.parts or [[(one.name, one.eps, one.targets) for one in self.generators]]
+
+    def part(self, number: int) -> list[GeneratorRecord]:
+        """With only the targets that this part has."""
+        records = {(one.name, one.eps): one for one in self.generators}
+        return [records[name, eps].model_copy(update={"targets": own}) for name, eps, own in self.all_parts()[number]]
+
+    def draws_targets(self) -> bool:
+        """Whether each source gets only some of the targets."""
+        return (self.settings["targets_per_image"] or math.inf) < len(self.targets())
 
     def distinct_generators(self) -> list[GeneratorRecord]:
         """`generators` has a record for each eps of each generator. This has one for each generator."""
@@ -93,8 +137,8 @@ class Plan(Record):
         return tuple(sorted({target for generator in self.generators for target in generator.targets}))
 
     def prompts(self) -> tuple[tuple[int, str], ...]:
-        """The user's own, by class. Where generators differ, a multi-target one's holds."""
-        ordered = sorted(self.generators, key=lambda generator: generator.kind == "base")
+        """The user's own, by class. Where generators differ, a multi-target one's holds. Additions change none."""
+        ordered = sorted(self.part(0), key=lambda generator: generator.kind == "base")
         return tuple({index: text for generator in ordered for index, text in generator.prompts.items()}.items())
 
 
@@ -102,8 +146,10 @@ class Manifest(Plan):
     """The plan, and a summary of what the files held when a job last started or ended."""
 
     victims: list[VictimRecord]
-    scored: list[tuple[str, str]]
-    """Pairs of a victim and a defence."""
+    scored: list[list[Any]]
+    """Each a victim and a defence, and under --score-share the rest of its `Scoring`."""
+    margins: dict[str, float | None] = {}
+    """For each victim that was tried in bf16, the lead in logits under which fp32 decides. None if it always does."""
     shards: list[ShardRecord]
     counts: dict[str, int] | None
     """Rows by table. None while a job runs."""

@@ -10,16 +10,16 @@ from pipeline.runtime.resources import Node
 from pipeline.training.worker import train_tasks
 
 
-def _fan_out(items, split, start, wanted, most, progress):
+def _fan_out(site, items, split, start, wanted, most, progress):
     failures = []
     with ThreadPoolExecutor(1) as pool:
         worker = start(pool)
         for item in items:
+            units = []
             try:
-                units = list(split(item)) if split else [item]
+                units.extend(split(item) if split else [item])
             except InputError as error:
                 failures.append(str(error))
-                continue
             for unit in units:
                 worker(unit)
     return failures
@@ -29,7 +29,7 @@ def _tracked(*_):
     return nullcontext(Progress())
 
 
-def _launch(tasks, workers, is_group, progress):
+def _launch(site, tasks, workers, is_group, progress):
     train_tasks(tasks, progress)
 
 
@@ -37,7 +37,8 @@ def _launch(tasks, workers, is_group, progress):
 def without_ray():
     with ExitStack() as stack:
         stack.enter_context(patch("pipeline.runtime.connection.Connection.start"))
-        stack.enter_context(patch("pipeline.runtime.resources.cluster_nodes", lambda: [Node(2, 0)]))
+        stack.enter_context(patch("pipeline.runtime.scaling.nodes_for", lambda *_: [Node(2, 0)]))
+        stack.enter_context(patch("pipeline.runtime.site.is_embedded", lambda: True))
         stack.enter_context(patch.multiple("pipeline.runtime.trainers", _launch=_launch, tracked=_tracked))
         for command in ("generate", "evaluate"):
             stack.enter_context(patch.multiple(f"pipeline.commands.{command}", fan_out=_fan_out, tracked=_tracked))

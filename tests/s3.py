@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import s3fs
 
@@ -66,12 +67,16 @@ def _answers(port):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`faults` lists (method, part of the path, "error" or "cut" or "lost reply"), each used once."""
+    """`faults` lists (method, part of the path, "error" or "cut" or "lost reply"), each used once.
+
+    With `prefix`, it answers as AWS does to keys whose policy allows that prefix alone.
+    """
 
     daemon_threads = True
 
-    def __init__(self, upstream):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, upstream, host="127.0.0.1", port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.host, self.prefix, self.ignores_conditions = host, None, False
         self.upstream, self.faults, self.lock, self.bytes_sent = upstream, [], threading.Lock(), 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -82,6 +87,12 @@ class Proxy(ThreadingHTTPServer):
                     self.faults.remove(fault)
                     return fault[2]
         return None
+
+    def forbids(self, path):
+        """Whether the request names a key outside the prefix, or lists one."""
+        url = urlsplit(path)
+        key = unquote(url.path).removeprefix(f"/{BUCKET}").removeprefix("/")
+        return bool(self.prefix) and not (key or parse_qs(url.query).get("prefix", [""])[0]).startswith(self.prefix)
 
     def handle_error(self, request, client_address):
         """Clients that are killed reset their connections."""
@@ -99,16 +110,13 @@ class _Handler(BaseHTTPRequestHandler):
             return
         body = self.rfile.read(length)
         if fault == "error":
-            status, content = 500, b"<Error><Code>InternalError</Code><Message>made to fail</Message></Error>"
-            headers = [("Content-Length", str(len(content)))]
+            status, headers, content = _error(500, "InternalError")
+        elif self.server.forbids(self.path):
+            status, headers, content = _error(403, "AccessDenied")
         else:
-            upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
-            reply = upstream.getresponse()
-            status, content = reply.status, reply.read()
-            headers = [(k, v) for k, v in reply.getheaders() if k.lower() not in ("transfer-encoding", "connection")]
-            headers += [("Content-Length", str(len(content)))] * (reply.getheader("Content-Length") is None)
-            upstream.close()
+            status, headers, content = self.ask_upstream(body)
+        if status == 404 and self.server.prefix:  # Only keys that may list the whole bucket learn what is missing.
+            status, headers, content = _error(403, "AccessDenied")
         self.close_connection = fault in ("cut", "lost reply")
         if fault == "lost reply":
             return
@@ -120,4 +128,25 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.bytes_sent += len(content)
             self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
 
+    def ask_upstream(self, body):
+        left_out = ["expect", *["if-none-match"] * self.server.ignores_conditions]
+        with closing(http.client.HTTPConnection(self.server.host, self.server.upstream)) as upstream:
+            passed = {k: v for k, v in self.headers.items() if k.lower() not in left_out}
+            upstream.request(self.command, self.path, body, passed)
+            reply = upstream.getresponse()
+            content = reply.read()
+        headers = [(k, v) for k, v in reply.getheaders() if k.lower() not in ("transfer-encoding", "connection")]
+        headers += [("Content-Length", str(len(content)))] * (reply.getheader("Content-Length") is None)
+        return reply.status, headers, content
+
     do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = relay
+
+
+def _error(status, code):
+    content = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+    return status, [("Content-Length", str(len(content)))], content
+
+
+if __name__ == "__main__":  # In another network namespace: HOST PORT OWN_PORT PREFIX.
+    Proxy(int(sys.argv[2]), sys.argv[1], int(sys.argv[3])).prefix = sys.argv[4]
+    threading.Event().wait()

@@ -5,7 +5,8 @@ from collections import defaultdict
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.dataset.layout import Dataset, transfer_name
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import transfer_name
 from schemas.manifest import GeneratorRecord, Plan
 
 NAMES = ["plain", "=cmd|'/c calc'!A0", r"<img src=x onerror=alert(1)> \input{x}_50% '); DROP TABLE t;--", "other"]

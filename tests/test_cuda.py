@@ -69,7 +69,7 @@ def losses_before_and_after(generator, surrogates, recipe, steps, loss=None):
 
     batch = photos(1, generator.description.size).repeat(recipe.batch, 1, 1, 1)
     run = Training(generator, surrogates, recipe, Budget(steps=steps), loss=recorded)
-    list(run.run(itertools.repeat((batch, None)), held_out=batch[:1]))
+    list(run.run(itertools.repeat(batch), held_out=batch[:1]))
     first, *_, last = torch.stack(losses).view(5, -1).mean(1).tolist()
     return first, last
 
@@ -183,7 +183,7 @@ class Learning(unittest.TestCase):
         surrogate = classifier("resnet", 32).tuned(low_precision=True)
         for name in ("fast", "paper"):
             with self.subTest(name), tempfile.TemporaryDirectory() as folder:
-                recipe, batches = replace(PRESETS[name].finetune, batch=2), itertools.repeat((photos(2, 32), None))
+                recipe, batches = replace(PRESETS[name].finetune, batch=2), itertools.repeat(photos(2, 32))
                 broken, resumed = (Training(fresh(name), [surrogate], recipe, Budget(steps=3)) for _ in range(2))
                 next(broken.run(batches))
                 broken.checkpoint(path := Path(folder, "checkpoint"))

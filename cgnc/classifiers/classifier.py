@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from cgnc.classes import Classes, imagenet
 from cgnc.classifiers import probe
+from cgnc.classifiers.class_map import class_map
 from cgnc.classifiers.folding import fold_batch_norm
 from cgnc.classifiers.loading import ModelSpec, Network, load_model
 from cgnc.classifiers.winograd import use_winograd
@@ -20,8 +22,6 @@ from cgnc.devices import batch_size, best_device, best_dtype, true_fp32, upload
 from cgnc.errors import InputError
 from cgnc.tensor_files import digest
 
-OUTSIDE = -1
-"""The prediction of a class that the class map leaves out."""
 _NO_NORMALISATION = ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
 _STRETCH = 1.5
 """Stretching the pixels' range by more than this is a normalisation."""
@@ -49,6 +49,8 @@ class Classifier:
     """
 
     is_detector = False
+    first_look: Callable[[Tensor], tuple[Tensor, Tensor] | None] | None = None
+    """A faster way to score images, as in `close_calls`."""
 
     def __init__(
         self, spec: ModelSpec | str, classes: Classes | None = None, loaded: tuple[Network, ModelSpec] | None = None
@@ -71,7 +73,7 @@ class Classifier:
             raise InputError(f"{self.name} asks for {self.spec.interpolation} interpolation. Use bilinear or bicubic.")
         self.own_classes = Classes.named(self.spec.classes)
         self.classes = classes or self.own_classes
-        self.mapping = _class_map(self.name, self.own_classes, self.classes, spec.class_map)
+        self.mapping = class_map(self.name, self.own_classes, self.classes, spec.class_map)
         self.is_mapped = spec.class_map is not None
         self.network = self._call.eval().requires_grad_(False) if isinstance(self._call, nn.Module) else None
         self.device, self.dtype = torch.device("cpu"), torch.float32
@@ -276,18 +278,28 @@ class Classifier:
 
         `names` are those of the images, for an error to name the one that the model fails on.
         """
-        answers = self._answers(images, names, self._labels if self.network is None else self._logits_of_pixels)
         if self.network is None:
-            return Scores(answers, None, None)
-        prediction = self.mapping[answers.argmax(1)].cpu()
+            return Scores(self._answers(images, names, self._labels), None, None)
+        logits = self.logits(images, names)
+        prediction = self.mapping[logits.argmax(1)].cpu()
         if targets is None:
             return Scores(prediction, None, None)
-        logits, is_target = answers, self.mapping == targets.to(self.device)[:, None]
+        is_target = self.mapping == targets.to(self.device)[:, None]
         best, column = logits.masked_fill(~is_target, -torch.inf).max(1, keepdim=True)
         # A tie goes to the lower index, as in argmax, so that rank 1 and success agree.
         ahead = (logits > best) | ((logits == best) & (torch.arange(logits.shape[1], device=self.device) < column))
         probability = (logits.softmax(1) * is_target).sum(1)
         return Scores(prediction, probability.cpu(), ahead.sum(1).cpu() + 1)
+
+    @torch.no_grad()
+    def logits(self, images: Tensor, names: Sequence[str] = ()) -> Tensor:
+        """Over its own classes, for uint8 images."""
+        if not (looked := self.first_look and self.first_look(images)):
+            return self._answers(images, names, self._logits_of_pixels)
+        logits, again = looked
+        if again.any():
+            logits[again] = self._answers(images[again], list(compress(names, again)), self._logits_of_pixels)
+        return logits
 
     def _logits_of_pixels(self, images: Tensor) -> Tensor:
         return self._logits(upload(images, self.device) / 255)
@@ -373,20 +385,3 @@ def _with_imagenet_classes(network: Network, spec: ModelSpec) -> ModelSpec:
 
 def _rounded(values: Sequence[float], digits: int = 3) -> list[float]:
     return [round(value, digits) for value in values]
-
-
-def _class_map(name: str, own: Classes, job: Classes, stated: dict[str, str | int] | None) -> Tensor:
-    """For each output of the model, the job's class."""
-    if stated is None:
-        if own != job:
-            places = [index for index, theirs in enumerate(own.names) if index not in job.matches(theirs)]
-            first = f" They first differ at index {places[0]}." if places and len(own) == len(job) else ""
-            raise InputError(
-                f"{name} has {own}, and the job has {job}.{first} They are never compared index by index: "
-                "describe the model in a model file with a [class_map]."
-            )
-        return torch.arange(len(own))
-    mapping = torch.full((len(own),), OUTSIDE)
-    for theirs, ours in stated.items():
-        mapping[own.find(theirs)] = job.find(ours)
-    return mapping

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from cgnc.classes import DATA, Classes, comparable
-from cgnc.classifiers.classifier import OUTSIDE, Classifier, Scores
+from cgnc.classifiers.class_map import OUTSIDE
+from cgnc.classifiers.classifier import Classifier, Scores
 from cgnc.classifiers.hugging_face import Detecting
 from cgnc.classifiers.loading import ModelSpec, Network, load_model
 from cgnc.devices import upload

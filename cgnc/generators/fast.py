@@ -181,9 +181,8 @@ class FastNetwork(Network):
         rows, columns = seen.shape[1:3]
         if self.varied and seeds:
             ys, xs = _block_places(rows, columns, seen.device)
-            tiles = map(self.enlarged_tile, slots.tolist())
-            laid = [laid_out(tile, seed, ys, xs, self.size // 2) for tile, seed in zip(tiles, seeds)]
-            pattern = torch.stack(laid).flatten(3)
+            tiles = [*map(self.enlarged_tile, slots.tolist())]
+            pattern = laid_out(tiles, seeds, ys, xs, self.size // 2).flatten(3)
         else:
             pattern = self.tiles(slots)
             for axis, count in ((1, rows), (2, columns)):

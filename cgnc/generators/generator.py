@@ -1,6 +1,7 @@
 """A generator: a network with its description, stored as one safetensors file."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from cgnc.errors import InputError
 from cgnc.generators.architectures import build
 from cgnc.generators.layouts import layout_seeds
 from cgnc.generators.network import ONE_PER_IMAGE, Network, per_sample
+from cgnc.generators.rounds import latest
 from cgnc.tensor_files import digest, packed, unpack
 
 FORMAT = 2
@@ -261,7 +263,8 @@ def load(path: str | PathLike[str], device: torch.device | str | None = None) ->
     """
     file = Path(path)
     if file.is_dir():
-        found = [file / name for name in IN_A_FOLDER if (file / name).exists()]
+        places = [(place.parent, place.name) for place in map(file.joinpath, IN_A_FOLDER) if place.exists()]
+        found = [folder / latest(os.listdir(folder))[name] for folder, name in places]
         if not found:
             raise InputError(f"{path} has no {' or '.join(IN_A_FOLDER)}. Name the generator's file.")
         file = found[0]

@@ -6,9 +6,13 @@ With one fixed layout, all samples of a target carry the same pattern, which the
 import math
 import random
 import zlib
+from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from cgnc.devices import upload
 
 MOST_TURN = 0.15
 """In radians."""
@@ -35,17 +39,27 @@ def enlarged(tile: Tensor) -> Tensor:
     return wrapped[0, :, 2 * FINER : -2 * FINER, 2 * FINER : -2 * FINER].permute(1, 2, 0).contiguous()
 
 
-def laid_out(tile: Tensor, seed: str, ys: Tensor, xs: Tensor, middle: int) -> Tensor:
-    """The colour of an enlarged tile at each place in the image. `ys` and `xs` are int32, and broadcast.
+def laid_out(tiles: Sequence[Tensor], seeds: Sequence[str], ys: Tensor, xs: Tensor, middle: int) -> Tensor:
+    """For each sample, the colour of its enlarged tile at each place. `ys` and `xs` are int32, and broadcast.
 
-    It is turned, zoomed and mirrored about the pixel whose row and column are `middle`.
+    A tile is turned, zoomed and mirrored about the pixel whose row and column are `middle`.
     """
-    side, draw, whole = len(tile), random.Random(seed), 2**_BITS
+    side = len(tiles[0])
+    drawn = upload(torch.tensor([_layout(seed, side, middle) for seed in seeds], dtype=torch.int32), ys.device)
+    cos, sin, mirror, top, left = drawn.T.reshape(5, len(seeds), *[1] * max(ys.ndim, xs.ndim))
+    ys, xs = ys - middle, (xs - middle) * mirror
+    down, across = (ys * cos + top) + xs * sin, (left - ys * sin) + xs * cos
+    row, column = (part.bitwise_and_(2**_BITS - 1).mul_(side).bitwise_right_shift_(_BITS) for part in (down, across))
+    colours = tiles[0].new_empty(*row.shape, 3)
+    for tile, places, own in zip(tiles, column.add_(row, alpha=side).flatten(1), colours.view(len(seeds), -1, 3)):
+        torch.index_select(tile.view(-1, 3), 0, places, out=own)
+    return colours
+
+
+def _layout(seed: str, side: int, middle: int) -> tuple[int, ...]:
+    """A pixel's step through the tile as a cosine and a sine, 1 or -1 for the mirror, and where `middle` lies."""
+    draw, whole = random.Random(seed), 2**_BITS
     turn, zoom = draw.uniform(-MOST_TURN, MOST_TURN), math.exp(draw.uniform(-MOST_ZOOM, MOST_ZOOM))
     mirror, step = draw.choice((-1, 1)), whole * FINER / side / zoom
-    cos, sin = round(step * math.cos(turn)), round(step * math.sin(turn))
     top, left = (round(whole * (middle * FINER / side + draw.uniform(-MOST_SHIFT, MOST_SHIFT))) for _ in range(2))
-    ys, xs = ys - middle, (xs - middle) * mirror
-    down, across = (ys * cos + top) + xs * sin, (ys * -sin + left) + xs * cos
-    row, column = (part.bitwise_and_(whole - 1).mul_(side).bitwise_right_shift_(_BITS) for part in (down, across))
-    return tile.flatten(0, 1).index_select(0, column.add_(row, alpha=side).flatten()).view(*row.shape, 3)
+    return round(step * math.cos(turn)), round(step * math.sin(turn)), mirror, top, left

@@ -100,45 +100,59 @@ class Training(Loop):
         return self.recipe, state.progress
 
     def step(self, photos: Tensor) -> Tensor:
-        (recipe, progress), own = self._scheduled(), self.generator.description
-        for group, full in zip(self.optimiser.param_groups, self._parameter_groups(recipe)):
-            group |= full | {"lr": full["lr"] * recipe.rate_at(progress)}
+        return self.step_together([self], photos)[0]
+
+    def step_together(self, team: Sequence["Training"], photos: Tensor) -> Tensor:
+        """A step for each of `team`, which differ from this one only in their networks and targets. Returns the losses.
+
+        They see the same views, so one pass of a surrogate serves them all.
+        """
+        (recipe, progress), size = self._scheduled(), self.generator.description.size
         difficulty = recipe.difficulty_at(progress, self.views_seen / len(self.targets))
         slots = self.dealer.slots(self.state.step)[self.rows]
-        targets = upload(self.targets[slots], self.device)
-        self.network.train()
+        targets = upload(torch.cat([one.targets[slots] for one in team]), self.device)
         surrogates = recipe.surrogates_at(self.surrogates, self.state.step)
-        total, counted = torch.zeros((), device=self.device), torch.zeros_like(self.dealer.tally)
+        totals = torch.zeros(len(team), device=self.device)
+        counted = torch.zeros(len(team), *self.dealer.tally.shape, device=self.device)
         with self._draws_of_the_step():
             zoom = self._zoom_draw()
             whole = not all(surrogate.takes_window(recipe.window) for surrogate in surrogates)
-            for view in views.draw(upload(photos, self.device) / 255, own.size, recipe, difficulty, whole, zoom):
-                with autocast(self.device):
-                    delta = (self._parallel or self.network)(view.images, slots) * (
-                        max(own.eps, recipe.least_eps) / 255
-                    )
-                if recipe.mask_ratio:
-                    mask = patch_mask(
-                        len(delta), delta.shape[2], delta.shape[3], recipe.mask_ratio, patch_side(own.size)
-                    )
-                    delta = delta * upload(mask, self.device)
-                adversarial = (view.images + delta).clamp(0, 1)
+            for view in views.draw(upload(photos, self.device) / 255, size, recipe, difficulty, whole, zoom):
+                parts = []
+                for one in team:
+                    with self._forked_draws(enabled=one is not team[-1]):  # So each draws as it would alone.
+                        parts.append(one._adversarial(view.images, slots, recipe))
+                adversarial = torch.cat(parts)
                 if recipe.ensemble == "in-turn":
                     adversarial.register_hook(self._evened)
                 logits = [view.logits(adversarial, one, recipe.softness) for one in surrogates]
-                loss = torch.stack([self.loss(one, targets) for one in logits]).mean(0).sum() / recipe.batch
-                counted += self.dealer.counted(slots, logits[0].argmax(1) == targets)
+                losses = torch.stack([self.loss(one, targets) for one in logits]).mean(0).view(len(team), -1)
+                for own, hits in zip(counted, (logits[0].argmax(1) == targets).chunk(len(team))):
+                    own.add_(self.dealer.counted(slots, hits))
                 # One view at a time, so that only one view's activations are held.
                 # DistributedDataParallel takes the mean of the ranks' gradients, and their sum is wanted.
-                (loss * self.workers).backward()
-                total += loss.detach()
+                (losses.sum() / recipe.batch * self.workers).backward()
+                totals += losses.detach().sum(1) / recipe.batch
         if self.workers > 1:
-            distributed.all_reduce(total)
+            distributed.all_reduce(totals)
             distributed.all_reduce(counted)
-        self.dealer.note(self.state.step, counted)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        return total
+        for one, own in zip(team, counted):
+            one.dealer.note(self.state.step, own)
+            for group, full in zip(one.optimiser.param_groups, one._parameter_groups(recipe)):
+                group |= full | {"lr": full["lr"] * recipe.rate_at(progress)}
+            one.optimiser.step()
+            one.optimiser.zero_grad()
+        return totals
+
+    def _adversarial(self, images: Tensor, slots: Tensor, recipe: Recipe) -> Tensor:
+        own = self.generator.description
+        self.network.train()
+        with autocast(self.device):
+            delta = (self._parallel or self.network)(images, slots) * (max(own.eps, recipe.least_eps) / 255)
+        if recipe.mask_ratio:
+            mask = patch_mask(len(delta), delta.shape[2], delta.shape[3], recipe.mask_ratio, patch_side(own.size))
+            delta = delta * upload(mask, self.device)
+        return (images + delta).clamp(0, 1)
 
     def _evened(self, gradient: Tensor) -> Tensor:
         """Each view's gradient at one length. A transformer's can be many times a CNN's, and would drown it."""

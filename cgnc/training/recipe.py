@@ -37,6 +37,14 @@ class Budget:
             return Budget(steps=max(1, self.steps // ways)) if steps_too else self
         return Budget(seconds=(self.seconds or 0) / ways)
 
+    def beyond(self, spent: "Budget") -> "Budget | None":
+        """What it has more than `spent`. None if nothing, or if one is steps and the other time."""
+        if self.steps and spent.steps and self.steps > spent.steps:
+            return Budget(steps=self.steps - spent.steps)
+        if self.seconds and spent.seconds and self.seconds > spent.seconds:
+            return Budget(seconds=self.seconds - spent.seconds)
+        return None
+
     def __str__(self) -> str:
         return f"{self.steps:,} steps" if self.steps else f"{(self.seconds or 0) / 60:g} minutes"
 

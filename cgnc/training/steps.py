@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,8 +41,6 @@ class State:
     held_out: float | None = None
     """The latest score of the held-out photos."""
     history: list[dict[str, float | None]] = field(default_factory=list)
-    data: Any = None
-    """The caller's place in its stream of photos, which checkpoints keep."""
 
 
 class Loop:
@@ -56,6 +54,8 @@ class Loop:
         self.seed, self.rank, self.workers = seed, rank, workers
         self.rows = slice(batch * rank // workers, batch * (rank + 1) // workers)
         self.state = State()
+        # The clock is shared through the CPUs. Through the GPUs, each step would wait for the one before it.
+        self._clock_group: Any = distributed.new_group(backend="gloo") if workers > 1 else None
 
     def step(self, photos: Tensor) -> Tensor:
         """Learn from one batch. Returns its loss, which is the same on all ranks."""
@@ -79,8 +79,8 @@ class Loop:
     def views_seen(self) -> int:
         return self.state.step * self.batch
 
-    def run(self, batches: Iterator[tuple[Tensor, Any]], held_out: Tensor | None = None) -> Iterator[State]:
-        """Take uint8 photos, each batch with the stream's place after it, until the budget is spent.
+    def run(self, batches: Iterator[Tensor], held_out: Tensor | None = None) -> Iterator[State]:
+        """Take a batch of uint8 photos for each step, until the budget is spent.
 
         Yields about once a second and at the end, always with finite weights, so that the caller may checkpoint.
         """
@@ -88,7 +88,7 @@ class Loop:
         started = time.monotonic() - state.seconds
         reported, losses = state.seconds, []
         while state.progress < 1:
-            photos, state.data = next(batches)
+            photos = next(batches)
             began = time.perf_counter()
             losses.append(self.step(photos))
             state.step_seconds += time.perf_counter() - began
@@ -147,15 +147,18 @@ class Loop:
     @contextmanager
     def _draws_of_the_step(self) -> Iterator[None]:
         """Every draw follows from the step, so that a resumed run is the unbroken one. Dropout uses torch's stream."""
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+        with self._forked_draws():
             torch.manual_seed(self._seed("step", self.state.step, self.rank))
             yield
+
+    def _forked_draws(self, enabled: bool = True) -> AbstractContextManager[None]:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled)
 
     def _shared_clock(self, seconds: float, reported: float) -> tuple[float, bool]:
         """The time, and whether a report is due. Ranks that stop at different steps hang, so all go by rank 0's."""
         if self.workers > 1:
-            shared = torch.tensor(seconds, dtype=torch.float64, device=self.device)
-            distributed.broadcast(shared, 0)
+            shared = torch.tensor(seconds, dtype=torch.float64)
+            distributed.broadcast(shared, 0, self._clock_group)
             seconds = shared.item()
         return seconds, seconds - reported >= REPORT_SECONDS
 

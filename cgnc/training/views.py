@@ -31,7 +31,8 @@ class View:
     def logits(self, adversarial: Tensor, surrogate: Classifier, softness: float = 0) -> Tensor:
         side = round((surrogate.size or adversarial.shape[-1]) * self.share)
         if self.warp is not None:
-            grid = F.affine_grid(self.warp, [len(adversarial), 3, side, side], align_corners=False)
+            warp = self.warp.repeat(len(adversarial) // len(self.warp), 1, 1)  # A team has several of each image.
+            grid = F.affine_grid(warp, [len(adversarial), 3, side, side], align_corners=False)
             adversarial = F.grid_sample(adversarial, grid, padding_mode="reflection", align_corners=False)
         with SoftReLUs(softness, side) if softness else nullcontext():
             return surrogate(adversarial, side)

@@ -10,4 +10,5 @@ COPY schemas /src/schemas
 COPY pipeline /src/pipeline
 COPY jobs /src/jobs
 RUN pip install --no-cache-dir "/src[cluster]" "ray==2.61.0"
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
+# Without the first, NVIDIA's container runtime shows a plain Python image no GPU. Kubernetes sets its own for GPU pods.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0

@@ -1,5 +1,5 @@
-# kubectl create secret generic cgnc --from-literal=RAY_AUTH_MODE=token \
-#   --from-literal=RAY_AUTH_TOKEN="$(openssl rand -hex 32)"    # and the AWS_* variables, unless the nodes have a role
+# For KubeRay 1.6 or later, which makes the cluster's token and gives it to every container.
+# kubectl create secret generic cgnc --from-literal=AWS_ACCESS_KEY_ID=... # and so on, unless the nodes have a role
 # kubectl apply -f jobs/cluster/kuberay.yaml                   # after setting `image` to where you pushed yours
 # The image needs Python 3.14, as does any driver outside it: Ray refuses to mix versions.
 apiVersion: ray.io/v1
@@ -8,10 +8,10 @@ metadata:
   name: cgnc
 spec:
   rayVersion: "2.61.0"
+  authOptions: { mode: token }
   enableInTreeAutoscaling: true
-  autoscalerOptions:
-    envFrom: &secrets
-      - secretRef: { name: cgnc }
+  # Version 2 says when it cannot start a node, which is how a job learns whether there are GPUs.
+  autoscalerOptions: { version: v2, idleTimeoutSeconds: 300 }
   headGroupSpec:
     # The head runs the driver and no work. Keep it off preemptible nodes.
     rayStartParams: { num-cpus: "0" }
@@ -20,7 +20,11 @@ spec:
         containers:
           - name: ray-head
             image: &image cgnc:py3.14
-            envFrom: *secrets
+            envFrom: &secrets
+              - secretRef: { name: cgnc, optional: true }
+            # A pod that asks for no GPU would otherwise see all of its node's.
+            env: &no-gpus
+              - { name: NVIDIA_VISIBLE_DEVICES, value: void }
             resources:
               limits: { cpu: "4", memory: 16Gi }
   workerGroupSpecs:
@@ -35,9 +39,10 @@ spec:
             - name: ray-worker
               image: *image
               envFrom: *secrets
+              env: *no-gpus
               resources:
                 limits: { cpu: "16", memory: 32Gi }
-    # Where a cluster has GPUs, every model runs on them. Set maxReplicas to 0 here to work on the CPU group.
+    # Where a cluster has GPUs, every model runs on them. --device cpu works on the other group.
     - groupName: gpu
       replicas: 0
       minReplicas: 0

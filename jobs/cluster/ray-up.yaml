@@ -1,5 +1,6 @@
 # ray up jobs/cluster/ray-up.yaml    # after setting `image` to where you pushed yours
 # Workers reach S3 through an instance profile: add yours under each node_config, as IamInstanceProfile.
+# The head's profile also needs ssm:GetParameters, to look up the ImageId.
 # The image needs Python 3.14, as does any driver outside it: Ray refuses to mix versions.
 cluster_name: cgnc
 max_workers: 16
@@ -13,20 +14,24 @@ available_node_types:
     resources: { CPU: 0 }
     node_config:
       InstanceType: m6i.xlarge
+      # Ray's default image is older than the NVIDIA driver that torch's CUDA needs. This one also has Docker.
+      ImageId: &ami resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: &disk [{ DeviceName: /dev/sda1, Ebs: { VolumeSize: 200 } }]
   cpu:
     max_workers: 8
     resources: { CPU: 16 }
     node_config:
       InstanceType: c7a.4xlarge
+      ImageId: *ami
       InstanceMarketOptions: { MarketType: spot }
       BlockDeviceMappings: *disk
-  # Where a cluster has GPUs, every model runs on them. Set max_workers to 0 here to work on the CPU group.
+  # Where a cluster has GPUs, every model runs on them. --device cpu works on the other group.
   gpu:
     max_workers: 8
     resources: { CPU: 16, GPU: 1 }
     node_config:
       InstanceType: g6.4xlarge
+      ImageId: *ami
       InstanceMarketOptions: { MarketType: spot }
       BlockDeviceMappings: *disk
 # The image has everything. Ray's default set-up would install another Ray over it.

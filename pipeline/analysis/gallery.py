@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from pipeline.analysis.sql import connect, scan
-from pipeline.dataset.layout import Dataset, unit_of
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import part_of, samples_of, unit_of
 from pipeline.dataset.row_groups import images_where
 from pipeline.sources.images import Pixels, file_bytes
 
@@ -39,16 +40,18 @@ class Example:
 
 def examples(dataset: Dataset, eps: int | None = None) -> list[Example]:
     """Samples of a few units, in an order that no outcome decides, with different sources first."""
-    stored = dataset.names("samples")
+    parts = [n for n, part in enumerate(dataset.plan.all_parts()) if any(eps in (None, own) for _, own, _ in part)]
+    stored = [name for name in dataset.names("samples") if part_of(name) in parts]
     units = stored[:: max(1, len(stored) // _UNITS)][:_UNITS]
-    transfers = [name for name in dataset.undefended() if unit_of(name) in units]
+    transfers = [name for name in dataset.undefended() if samples_of(name) in units]
+    sources_in = sorted({*map(unit_of, units)})
     with connect(dataset) as database:
         rows = (
             database.sql(
                 f"""SELECT sample_id, source_id, s.label, target, generator, eps, key,
                     predictions, coalesce(fooled, 0) AS fooled
                 FROM {scan(dataset, "samples", units)} s
-                JOIN (SELECT source_id, key FROM {scan(dataset, "sources", units)}) USING (source_id)
+                JOIN (SELECT source_id, key FROM {scan(dataset, "sources", sources_in)}) USING (source_id)
                 LEFT JOIN (
                     SELECT sample_id,
                         avg((success AND clean_pred <> target)::INT) FILTER (NOT is_surrogate) AS fooled,
@@ -58,13 +61,13 @@ def examples(dataset: Dataset, eps: int | None = None) -> list[Example]:
                     FROM {scan(dataset, "transfers", transfers)}
                     WHERE adv_pred IS NOT NULL GROUP BY ALL) USING (sample_id)
                 WHERE eps = {eps or "eps"}
-                ORDER BY row_number() OVER (PARTITION BY source_id ORDER BY sample_id), sample_id
+                ORDER BY predictions IS NULL, row_number() OVER (PARTITION BY source_id ORDER BY sample_id), sample_id
                 LIMIT {QUALITY_SAMPLES}"""
             )
             .to_arrow_table()
             .to_pylist()
         )
-    sources = images_where(dataset, "sources", units, "source_id", {row["source_id"] for row in rows})
+    sources = images_where(dataset, "sources", sources_in, "source_id", {row["source_id"] for row in rows})
     samples = images_where(dataset, "samples", units, "sample_id", {row["sample_id"] for row in rows})
     return [Example(row, sources[row["source_id"]], samples[row["sample_id"]]) for row in rows]
 

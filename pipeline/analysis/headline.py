@@ -23,17 +23,16 @@ def headline(dataset: Dataset, config: StatsConfig | None = None) -> Headline:
     """`config` gives the filters."""
     config = (config or StatsConfig()).model_copy(update={"by": ["kind", "eps", "victim"], "compare": None})
     rows = sorted(undefended(stats_table([dataset], config).to_pylist()), key=lambda row: row["is_surrogate"])
-    attacks = sorted({(generator.kind, generator.eps) for generator in dataset.plan.generators})
+    attacks = sorted({(one.kind, one.eps, one.addition) for one in dataset.plan.generators})
     caveats, weak = [], set()
-    for kind, eps in attacks:
-        own = [one for one in dataset.plan.generators if (one.kind, one.eps) == (kind, eps)]
-        white = [
-            row for row in rows if row["is_surrogate"] and (row["kind"], row["eps"]) == (kind, eps) and row["samples"]
-        ]
+    for attack in attacks:
+        kind, eps, _ = attack
+        own = [one for one in dataset.plan.generators if (one.kind, one.eps, one.addition) == attack]
+        white = [row for row in rows if row["is_surrogate"] and attack_of(row) == attack and row["samples"]]
         trained = [rate for one in own if one.history and (rate := one.history[-1].get("held_out")) is not None]
         rates = [row["success"] for row in white] or trained
         if rates and (rate := sum(rates) / len(rates)) < WEAK_BELOW:
-            weak.add((kind, eps))
+            weak.add(attack)
             caveats.append(
                 f"Inconclusive: at eps {eps}, the {KINDS[kind]} attack reaches its target on only {rate:.0%} of photos "
                 "on its own surrogate. It is stuck, too short or too tightly bounded, so low success does not show "
@@ -44,9 +43,18 @@ def headline(dataset: Dataset, config: StatsConfig | None = None) -> Headline:
                 f"{stuck} of {len(own)} {KINDS[kind]} generators were stuck in training, which lowers success."
             )
     for row in rows:
-        row["attack"] = f"{KINDS[row['kind']]}, eps {row['eps']}" if len(attacks) > 1 else ""
-        row["inconclusive"] = (row["kind"], row["eps"]) in weak and (row["success"] or 0) < WEAK_BELOW
+        row["attack"] = attack_title(row) if len(attacks) > 1 else ""
+        row["inconclusive"] = attack_of(row) in weak and (row["success"] or 0) < WEAK_BELOW
     return Headline(rows, caveats)
+
+
+def attack_of(row: dict[str, Any]) -> tuple[str, int, int]:
+    return row["kind"], row["eps"], row.get("addition", 0)
+
+
+def attack_title(row: dict[str, Any]) -> str:
+    kind, eps, addition = attack_of(row)
+    return f"{KINDS[kind]}, eps {eps}" + f", addition {addition}" * bool(addition)
 
 
 def headline_text(found: Headline) -> str:

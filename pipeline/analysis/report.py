@@ -9,7 +9,7 @@ from cgnc.errors import InputError
 from pipeline.analysis import gallery
 from pipeline.analysis.charts import training_curves
 from pipeline.analysis.formats import undefended
-from pipeline.analysis.headline import KINDS, headline
+from pipeline.analysis.headline import attack_of, attack_title, headline
 from pipeline.analysis.pages import class_namer, render_page
 from pipeline.analysis.sql import query_table
 from pipeline.analysis.stats import stats_table
@@ -36,9 +36,10 @@ def report(dataset: storage.Location, out: storage.Location | None = None, **opt
     summary = headline(opened)
     by_defence = rows(by="victim,defence,kind,eps")
     kinds = {generator.kind for generator in plan.generators}
-    paired = []
+    # With two additions of one kind, a pair's side would be the mean of both.
+    paired, is_one_pair = [], len({(one.kind, one.addition) for one in plan.generators}) == len(kinds)
     with suppress(InputError):  # The two kinds may share no target.
-        paired = undefended(rows(by="victim", compare="kind")) if {"base", "mft"} <= kinds else []
+        paired = undefended(rows(by="victim", compare="kind")) if {"base", "mft"} <= kinds and is_one_pair else []
     examples = gallery.examples(opened)
     totals = "count(*) AS samples, max(linf) AS linf, avg(psnr) FILTER (isfinite(psnr)) AS psnr"
     counts = "(SELECT count(*) FROM sources) AS sources, (SELECT count(*) FROM skipped) AS skipped"
@@ -68,10 +69,10 @@ def report(dataset: storage.Location, out: storage.Location | None = None, **opt
 
 
 def _grids(rows: list[dict[str, Any]], key: str) -> dict[str, dict[str, Any]]:
-    """One grid for each kind of generator and each eps, by its title."""
+    """One grid for each attack, by its title."""
     groups = defaultdict(list)
-    for row in sorted((row for row in rows if row["samples"]), key=lambda row: (row["kind"], row["eps"])):
-        groups[f"{KINDS[row['kind']]}, eps {row['eps']}"].append(row)
+    for row in sorted((row for row in rows if row["samples"]), key=attack_of):
+        groups[attack_title(row)].append(row)
     return {title: _grid(own, key) for title, own in groups.items()}
 
 

@@ -8,7 +8,8 @@ import duckdb
 import pyarrow as pa
 
 from cgnc.errors import InputError
-from pipeline.dataset.layout import EMPTY, Dataset
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import EMPTY
 from pipeline.io import escaping, storage
 
 _MEMORY_LIMIT = "1GB"
@@ -77,4 +78,5 @@ def generator_table(dataset: Dataset) -> pa.Table:
     columns = {"generator": "name", "kind": "kind", "hash": "hash", "parent": "parent"}
     return pa.table(
         {name: pa.array([getattr(r, field) for r in records], pa.string()) for name, field in columns.items()}
+        | {"addition": pa.array([record.addition for record in records], pa.int32())}
     )

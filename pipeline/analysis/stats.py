@@ -16,14 +16,15 @@ import pyarrow as pa
 from scipy.special import stdtrit
 
 from cgnc.errors import InputError
-from pipeline.analysis.sql import connect, generator_table, scan
-from pipeline.dataset.layout import Dataset, unit_of, victim_id
+from pipeline.analysis.sql import connect, scan
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import unit_of, victim_id
 from pipeline.io import storage
 from pipeline.io.console import say
 from pipeline.io.options import configure
 from schemas.configs import StatsConfig
 
-KEYS = ("dataset", "victim", "target", "generator", "kind", "surrogate", "defence", "eps", "label")
+KEYS = ("dataset", "victim", "target", "generator", "kind", "surrogate", "defence", "eps", "label", "addition")
 Z = 1.959964
 _FILES_AT_ONCE = 256
 _COUNTED = ("success", "target_rank", "adv_pred", "clean_pred", "label", "target", "counts")
@@ -34,7 +35,7 @@ Datasets = storage.Location | Iterable[storage.Location]
 def stats(datasets: Datasets, **options: Any) -> pa.Table:
     """One row per group. Rates are fractions. docs/queries.md defines the columns and their denominators.
 
-    Groups are always split by `is_surrogate` too, and by dataset, eps and defence where there are several,
+    Groups are always split by `is_surrogate` too, and by dataset, addition, eps and defence where there are several,
     so that no mean mixes white-box with black-box rows, one bound with another, or defended with undefended rows.
     """
     config = configure(StatsConfig, options)
@@ -51,8 +52,12 @@ def stats_table(opened: list[Dataset], config: StatsConfig) -> pa.Table:
     if (config.compare or {"target", "label"} & set(keys)) and len({tuple(d.plan.class_names) for d in opened}) > 1:
         raise InputError("These datasets have different classes, so they cannot be compared by target or label.")
     with connect(*opened, bounded=True) as database:
-        kinds = pa.concat_tables(map(generator_table, opened)).group_by(["generator", "kind"]).aggregate([])
-        database.register("kinds", kinds)
+        kinds = [
+            {"dataset": number, "generator": one.name, "kind": one.kind, "addition": one.addition}
+            for number, dataset in enumerate(opened)
+            for one in dataset.plan.distinct_generators()
+        ]
+        database.register("kinds", pa.Table.from_pylist(kinds))
         rows = _paired(database, opened, config, keys) if config.compare else _rates(database, opened, config, keys)
     titles = _titles(opened)
     for row in rows:  # Until here a dataset is its place among the arguments, so that it sorts as it was given.
@@ -76,6 +81,9 @@ def _keys(config: StatsConfig, datasets: list[Dataset]) -> list[str]:
         has_bounds = config.compare == "dataset" and all(len({g.eps for g in d.plan.generators}) > 1 for d in datasets)
     else:
         has_bounds = len({generator.eps for generator in generators}) > 1
+    # Last week's generators and this week's are two attacks.
+    is_grown = any(len({one.addition for one in dataset.plan.generators}) > 1 for dataset in datasets)
+    keys += ["addition"] * (is_grown and "generator" not in by and config.compare in (None, "eps"))
     keys += ["eps"] * has_bounds + ["defence", "is_surrogate"]
     return [key for key in dict.fromkeys(keys) if key not in ("none", config.compare)]
 
@@ -97,8 +105,8 @@ def _chunks(datasets: list[Dataset], config: StatsConfig, keys: list[str]) -> It
     condition = "clean_pred = label" if config.only_correct else "true"
     counts = "clean_pred <> target" if config.exclude_already_target else "clean_pred IS NOT NULL"
     # The ids of format 1 come from the shard's name and the key, so with such a dataset those are what is paired.
-    by_name = is_across and any(dataset.plan.format == 1 for dataset in datasets)
-    join = "JOIN kinds USING (generator)" if "kind" in (*keys, config.compare) else ""
+    by_name = is_across and any(shard.scope is None for dataset in datasets for shard in dataset.shards())
+    join = "JOIN kinds USING (dataset, generator)" if {"kind", "addition"} & {*keys, config.compare} else ""
     has_detectors = _has_detectors(datasets)
     for chunk in chunks:
         selects = []
@@ -127,7 +135,9 @@ def _with_detections(dataset: Dataset, transfers: str, names: list[str]) -> str:
 
 
 def _name_unpaired(datasets: list[Dataset], titles: list[str]) -> None:
-    scored = [{tuple(name.split("-")[2:]) for name in dataset.names("transfers")} for dataset in datasets]
+    scored = [
+        {(name.split("-")[2], name.split("-")[-1]) for name in dataset.names("transfers")} for dataset in datasets
+    ]
     for dataset, title, own in zip(datasets, titles, scored):
         names = {victim_id(victim.name): victim.name for victim in dataset.victims()}
         for victim, defence in sorted(pair for pair in own if sum(pair in other for other in scored) == 1):
@@ -282,7 +292,13 @@ def _paired(
 
 def _as_table(rows: list[dict[str, Any]], keys: list[str], config: StatsConfig, datasets: list[Dataset]) -> pa.Table:
     class_names, has_detectors = datasets[0].plan.class_names, _has_detectors(datasets)
-    types = {"target": pa.int64(), "label": pa.int64(), "eps": pa.int32(), "is_surrogate": pa.bool_()}
+    types = {
+        "target": pa.int64(),
+        "label": pa.int64(),
+        "eps": pa.int32(),
+        "addition": pa.int32(),
+        "is_surrogate": pa.bool_(),
+    }
     fields = []
     for key in keys:
         fields.append((key, types.get(key, pa.string())))

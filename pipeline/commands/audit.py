@@ -11,7 +11,8 @@ from pipeline.analysis.audit_report import audit_page
 from pipeline.analysis.verdict import verdict
 from pipeline.commands.generate import scored_dataset
 from pipeline.commands.train import train
-from pipeline.dataset.layout import Dataset, victim_id
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import victim_id
 from pipeline.generation.attacks import Attacks, choose_attacks, method_attacks, one_per_target
 from pipeline.io import folders, storage
 from pipeline.io.claims import check_folder, claim_folder
@@ -47,8 +48,8 @@ def audit(models: Any, data: Any = None, out: storage.Location | None = None, **
         raise InputError("Give --data: photos of the kind that the model gets.")
     if config.generator and (config.steps or config.minutes or config.surrogates):
         raise InputError("--steps, --minutes and --surrogates are for training a generator, and --generator gives one.")
-    shared = config.model_dump(include={*LabelOptions.model_fields, "eps", "seed", "address", "targets", "precision"})
-    sampling = GenerateConfig(**shared | {"generator": config.generator, "verbose": config.verbose})
+    shared = config.model_dump(include={*LabelOptions.model_fields, "eps", "seed", "targets", "precision"})
+    sampling = GenerateConfig(**shared, **config.ray_options(), generator=config.generator)
 
     # What a later stage would refuse is refused now, and not after the training.
     attacks = choose_attacks(sampling) if config.generator else None
@@ -137,7 +138,7 @@ def _plan_training(config: AuditConfig, first_model: str) -> tuple[Classes, int,
     if first.record.is_detector:
         targets = targets or [_DETECTABLE]
     budget = {"steps": config.steps, "minutes": config.minutes}
-    shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose, "split": "train"}
+    shared = config.ray_options() | {"seed": config.seed, "split": "train"}
     learning = {"surrogates": surrogates, "targets": targets, "eps": max(config.eps)}
     return classes, size, budget | shared | learning
 

@@ -38,7 +38,9 @@ SETTINGS = {
 }
 
 
-def demo(out: storage.Location = "cgnc-demo", address: str | None = None, verbose: bool = False) -> dict[str, Any]:
+def demo(
+    out: storage.Location = "cgnc-demo", address: str | None = None, verbose: bool = False, device: str = "auto"
+) -> dict[str, Any]:
     """As `run`. The photos, with their credits, go to `out`/photos."""
     url = storage.absolute(out)
     training, scored = write_photos(url)
@@ -46,7 +48,7 @@ def demo(out: storage.Location = "cgnc-demo", address: str | None = None, verbos
         f"Training on {len(TRAINING_PHOTOS)} photos and scoring on {len(SCORED_PHOTOS)} others. "
         f"Credits: {url}/photos/CREDITS.txt"
     )
-    return run(training, url, eval_data=scored, address=address, verbose=verbose, **SETTINGS)
+    return run(training, url, eval_data=scored, address=address, verbose=verbose, device=device, **SETTINGS)
 
 
 def write_photos(url: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """`evaluate`: add victims and defences to a dataset, or drop a victim, without generating again."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -7,8 +8,9 @@ from cgnc.classes import Classes
 from cgnc.classifiers import defences
 from cgnc.errors import InputError
 from pipeline.dataset.layout import Dataset
+from pipeline.generation.growth import scorings_for
 from pipeline.generation.outcome import finish
-from pipeline.generation.units import unscored
+from pipeline.generation.units import stored_work
 from pipeline.generation.worker import Worker
 from pipeline.io import storage
 from pipeline.io.console import say_notes
@@ -16,8 +18,8 @@ from pipeline.io.options import configure
 from pipeline.models.accuracy import stored_exam
 from pipeline.models.checked import Demands, check_victims, default_victims
 from pipeline.models.names import recall_models, remember_models, table_name
-from pipeline.runtime.connection import Connection
 from pipeline.runtime.fanout import fan_out
+from pipeline.runtime.site import working_in
 from pipeline.runtime.tracking import tracked
 from schemas.configs import EvaluateConfig
 
@@ -46,21 +48,22 @@ def evaluate(dataset: storage.Location, **options: Any) -> dict[str, Any]:
         raise InputError(f"The dataset's victims cannot be loaded as they were. Give --victims. {error}") from error
     if not victims:
         raise InputError("evaluate needs at least one victim.")
-    pairs = [(victim.name, defence) for victim in victims for defence in config.defences]
-    work = unscored(opened, pairs)
+    scorings = scorings_for(opened, [victim.name for victim in victims], config.defences, config.score_share)
+    work = stored_work(opened, [], scorings)
     if config.dry_run:
-        files = sum(len(unit.pairs) for unit in work)
+        files = sum(len(unit.scorings) for unit in work)
         return {"units": len(work), "files to write": files, "victims": [victim.name for victim in victims]}
-    with Connection(config.address) as connection:
-        if work:
-            connection.start(opened.url, [path for victim in victims for path in victim.spec.paths])
-        opened.begin(None, [victim.record for victim in victims], config.defences)
-        remember_models(opened.url, [victim.spec for victim in victims])
-        if not work:
-            return finish(opened, pairs)
-        with tracked("evaluate", opened.url, "samples", len(work), config.verbose) as progress:
-            start = partial(Worker, opened.url, {}, victims, progress)
-            return finish(opened, pairs, fan_out(work, None, start, config.workers, len(work), progress), progress)
+    paths = [path for victim in victims for path in victim.spec.paths]
+    with working_in(opened.url, paths, config) if work else nullcontext() as site:
+        if opened.begin(None, [victim.record for victim in victims], scorings):
+            remember_models(opened.url, [victim.spec for victim in victims])
+            if not site:
+                return finish(opened, scorings)
+            with tracked("evaluate", opened.url, "samples", len(work), config.verbose) as progress:
+                start = partial(Worker, opened.url, {}, victims, config.precision, progress)
+                failures = fan_out(site, work, None, start, config.workers, len(work), progress)
+                return finish(opened, scorings, failures, progress)
+    return evaluate(dataset, **options | {"drop": None})  # Another job claimed another share meanwhile.
 
 
 def _drop(dataset: Dataset, victims: list[str], dry_run: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from cgnc import text
 from cgnc.classes import Target
 from cgnc.errors import InputError
 from cgnc.generators.generator import Generator
+from cgnc.generators.rounds import in_round
 from cgnc.training.recipe import Budget
 from pipeline.io import folders, storage
 from pipeline.io.claims import check_folder, claim, claim_folder
@@ -19,11 +20,10 @@ from pipeline.models.checked import Demands, check_surrogates, identities
 from pipeline.models.generators import find_one, own_surrogates, read_generator
 from pipeline.models.names import remember_models
 from pipeline.runtime import resources
-from pipeline.runtime.connection import Connection
+from pipeline.runtime.site import working_in
 from pipeline.runtime.trainers import run_tasks
 from pipeline.sources.listing import Data
-from pipeline.sources.stream import check_shards
-from pipeline.training import planning
+from pipeline.training import longer, planning
 from pipeline.training.tasks import Setup, Task, Trial
 from schemas.configs import FinetuneConfig
 
@@ -55,56 +55,67 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
         planning.check_judge(config, surrogates, demands),
     )
     whole = Budget.from_options(config.steps, config.minutes) or preset.finetune_budget
+    folder = storage.join(url, folders.PER_CLASS)
+    stored = set(storage.names(folder))
+    budgets = longer.budgets_up_to(url, "budget", whole) if stored else [whole]
+    number = len(budgets) - 1
     settings = {
         "parent": parent.hash,
         "surrogates": identities(setup.surrogates)[0],
         "seed": config.seed,
         "recipe": asdict(recipe),
-        "budget": asdict(whole),
+        "budget": asdict(budgets[0]),
         "data": setup.data_settings,
         "prompts": config.prompts,
         "validation_model": setup.judge and setup.judge.name,
         # With steps, a class's training does not depend on the others, so more targets extend the output.
         "targets": sorted(indices) if whole.seconds else None,
     }
-    folder = storage.join(url, folders.PER_CLASS)
-    stored = set(storage.names(folder))
-    missing = [own.target(index, prompts.get(index)) for index in indices if _file_name(index) not in stored]
+    missing = [own.target(index, prompts.get(index)) for index in indices if _file_name(index, number) not in stored]
     check_folder(url, settings if missing else planning.with_stored_defaults(url, settings, config))
     if config.dry_run:
         parallel = config.parallel or resources.DEFAULT_WORKERS
         return {"classes": len(indices), "to do": len(missing), "budget": str(whole), "parallel": parallel}
 
     if missing:
-        if check_shards(setup.shards, own.size, config.seed).held_out is None and setup.judge:
+        if not setup.survey.held_out and setup.judge:
             raise InputError("--mask-ratio auto needs held-out photos, and so at least 8 photos.")
         embeddings = _new_embeddings(parent, missing)
         say_notes(setup.notes)
-        with Connection(config.address) as connection:
-            connection.start(url, [parent_url, *setup.paths])
-            at_once = resources.fit(resources.cluster_nodes(), config.parallel, len(indices)).count
+        with working_in(url, [parent_url, *setup.paths], config) as site:
+            at_once = site.fit(config.parallel, len(indices)).count
             claim_folder(url, settings)
+            longer.claim_round(url, budgets)
             remember_models(url, [model.spec for model in setup.surrogates])
-            # The first run fixes each class's time, so that a rerun on other nodes gives the rest the same.
-            share = Budget(**claim(folders.hidden(url, "share.json"), asdict(whole.split(-(-len(indices) // at_once)))))
+            # A round's first run fixes the turns that share the time, so that a rerun on other nodes gives the same.
+            turns = claim(folders.hidden(url, in_round("turns.json", number)), -(-len(indices) // at_once))
             ratios = AUTO_RATIOS if setup.judge else (recipe.mask_ratio,)
             tasks = []
             for target in missing:
-                checkpoints = (
-                    folders.hidden(url, "checkpoints", _file_name(f"{target.index}-{one}")) for one in ratios
-                )
-                trials = [Trial(replace(recipe, mask_ratio=one), file) for one, file in zip(ratios, checkpoints)]
                 start = partial(_child, parent_url, parent.hash, target, embeddings.get(target), setup)
-                name, result = f"{target.index} ({target.name})", storage.join(folder, _file_name(target.index))
-                tasks.append(Task(name, result, setup, start, trials, share.split(len(ratios), steps_too=True)))
-            run_tasks("finetune", url, tasks, config.parallel, False, config.verbose)
+                left, curve = whole, []
+                if done := [one for one in range(number) if _file_name(target.index, one) in stored]:
+                    file = storage.join(folder, _file_name(target.index, done[-1]))
+                    start, curve = (
+                        partial(longer.continued, file, setup.surrogates),
+                        read_generator(file).description.history,
+                    )
+                    left = whole.beyond(budgets[done[-1]]) or whole
+                files = (
+                    folders.hidden(url, "checkpoints", _file_name(f"{target.index}-{one}", number)) for one in ratios
+                )
+                trials = [Trial(replace(recipe, mask_ratio=one), file) for one, file in zip(ratios, files)]
+                name, result = f"{target.index} ({target.name})", storage.join(folder, _file_name(target.index, number))
+                budget = left.split(turns).split(len(ratios), steps_too=True)
+                tasks.append(Task(name, result, setup, start, trials, budget, earlier=curve))
+            run_tasks(site, "finetune", url, tasks, config.parallel, False, config.verbose)
         for task in tasks[:20]:
             planning.warn_if_stuck(read_generator(task.result).description)
     return {"generators": storage.redacted(folder), "classes": len(indices), "trained now": len(missing)}
 
 
-def _file_name(stem: object) -> str:
-    return f"{stem}{folders.GENERATOR_SUFFIX}"
+def _file_name(stem: object, number: int) -> str:
+    return f"{in_round(str(stem).replace('.', '_'), number)}{folders.GENERATOR_SUFFIX}"
 
 
 def _new_embeddings(parent: Generator, targets: list[Target]) -> dict[Target, Tensor]:
@@ -120,11 +131,4 @@ _read_parent = lru_cache(1)(read_generator)
 
 def _child(parent_url: str, parent_hash: str, target: Target, embedding: Tensor | None, setup: Setup) -> Generator:
     child = _read_parent(parent_url, parent_hash).child(target, embedding)
-    own, (hashes, fingerprints) = child.description, identities(setup.surrogates)
-    child.description = replace(
-        own,
-        surrogates=own.surrogates | hashes,
-        fingerprints=own.fingerprints | fingerprints,
-        recipe={"preset": own.preset, "seed": setup.seed, "surrogate_order": list(hashes)},
-    )
-    return child
+    return longer.against(child, setup.surrogates, {"preset": child.description.preset, "seed": setup.seed})

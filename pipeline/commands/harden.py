@@ -26,14 +26,14 @@ from pipeline.models.checked import DEFAULT_SURROGATE, CheckedModel, Demands, ch
 from pipeline.models.generators import find_generators, read_generator
 from pipeline.models.model_files import model_file
 from pipeline.runtime.connection import Connection
+from pipeline.runtime.site import working_in
 from pipeline.runtime.trainers import run_tasks
 from pipeline.sources.discover import Shard, Sources, discover, overlap
 from pipeline.sources.labels import labelling
 from pipeline.sources.preview import preview
 from pipeline.sources.spread import count_photos, spread
-from pipeline.sources.stream import check_shards
 from pipeline.training.planning import require_shareable
-from pipeline.training.tasks import HardeningTask, Setup
+from pipeline.training.tasks import HardeningTask, Setup, survey_photos
 from schemas.configs import GenerateConfig, HardenConfig, LabelOptions
 
 DEFAULT_BUDGET = Budget(seconds=600)
@@ -89,17 +89,17 @@ def harden(model: Any, data: Any = None, out: storage.Location | None = None, **
         return {"model": original.name, "budget": str(budget), "test photos": count_photos(test.sample)}
 
     weights, description = (storage.join(url, name) for name in folders.HARDENED)
-    with Connection(config.address) as connection:
+    with Connection(config.address):
         if storage.exists(weights):
             claim_folder(url, settings, must_be_empty=True)  # Refuses a user's own file of that name.
         else:
-            check_shards(shards, size, config.seed)
-            connection.start(url, [*setup.paths, *others, *([stored.url] if stored else [])])
-            claim_folder(url, settings)
             generators = [partial(read_generator, file, one.hash) for file, one in others.items()]
             rival = _rival(classes, own, config.eps, size, config.seed)
             task = HardeningTask(url, weights, setup, recipe, budget, rival, generators, stored.url if stored else None)
-            run_tasks("harden", url, [task], config.workers, True, config.verbose)
+            survey_photos([task])
+            with working_in(url, [*setup.paths, *others, *([stored.url] if stored else [])], config) as site:
+                claim_folder(url, settings)
+                run_tasks(site, "harden", url, [task], config.workers, True, config.verbose)
         storage.publish(description, model_file(original, f"{original.name}-hardened", folders.HARDENED[0]).encode())
         rows = test.rows(names[0], description, outsider, demands)
 
@@ -176,7 +176,7 @@ class _Test:
     def _trained(self, name: str, surrogates: list[str]) -> Attacks:
         config, out = self.config, storage.join(self.url, "attackers", name)
         budget = {"steps": config.attack_steps} if config.attack_steps else {"minutes": config.attack_minutes}
-        shared = config.model_dump(include={"eps", "address"}) | {"verbose": config.verbose, "size": self.size}
+        shared = config.ray_options() | {"eps": config.eps, "size": self.size}
         # Another seed than the rival's, so that no pattern is drawn as in hardening.
         train(
             self.training_photos,
@@ -194,9 +194,7 @@ class _Test:
         return method_attacks(name, models, classes, self.targets, self.size, [config.eps], steps, config.seed)
 
     def _scored(self, name: str, attacks: Attacks, models: list[CheckedModel], photos: int | None = None) -> Dataset:
-        shared = self.config.model_dump(include={*LabelOptions.model_fields, "seed", "address"})
-        config = GenerateConfig(
-            **shared, verbose=self.config.verbose, targets_per_image=1 if photos else _TARGETS_PER_PHOTO
-        )
+        shared = self.config.model_dump(include={*LabelOptions.model_fields, "seed"}) | self.config.ray_options()
+        config = GenerateConfig(**shared, targets_per_image=1 if photos else _TARGETS_PER_PHOTO)
         sources = Sources(spread(self.sample, photos) if photos else self.sample, [])
         return scored_dataset(config, storage.join(self.url, "tests", name), attacks, sources, models)

@@ -106,9 +106,7 @@ def reproduce(table: str, out: storage.Location | None = None, **options: Any) -
                     row, targets, [str(one.out) for one in trainings[row.name, name]], surrogates, models, config, url
                 )
                 if models and spec.defences != [NONE]:
-                    evaluate(
-                        dataset, victims=models, defences=spec.defences, address=config.address, verbose=config.verbose
-                    )
+                    evaluate(dataset, victims=models, defences=spec.defences, **config.ray_options())
                 found = {
                     (one["victim"], one["defence"]): one for one in stats(dataset, by="victim,defence").to_pylist()
                 }
@@ -209,7 +207,7 @@ def _make(
     out: str,
 ) -> tuple[str, dict[str, float | None]]:
     """From the row's trained generators, its dataset and what that cost."""
-    shared: dict[str, Any] = {"seed": config.seed, "address": config.address, "verbose": config.verbose}
+    shared: dict[str, Any] = config.ray_options() | {"seed": config.seed}
     used = trained
     if row.finetune:
         used = [_folder(out, "finetune", row.name, surrogates, targets)]

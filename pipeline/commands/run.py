@@ -3,6 +3,7 @@
 from typing import Any
 
 from cgnc.classes import Classes
+from cgnc.generators.rounds import in_round, round_of
 from pipeline.analysis.report import report
 from pipeline.commands.finetune import finetune
 from pipeline.commands.generate import generate
@@ -40,7 +41,7 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
     url = output_url(config)
     if config.generator:
         return _run_from_generator(data, url, config)
-    parent, children, dataset = (storage.join(url, name) for name in folders.STAGES)
+    parent, dataset = (storage.join(url, name) for name in (folders.TRAIN, folders.DATASET))
     eval_data = config.eval_data or data
     eval_split: Split = "all" if config.eval_data else "held-out"
 
@@ -56,7 +57,7 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
     if config.eval_data and overlap(shards, discover(data, None).shards):
         say("Some of --eval-data is in DATA too. Success on photos that were trained on is too high an estimate.")
 
-    shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose}
+    shared = config.ray_options() | {"seed": config.seed}
     learning = shared | {"surrogates": config.surrogates, "split": "all" if config.eval_data else "train"}
     training = config.model_dump(include=set(TrainConfig.model_fields)) | learning
     tuning = config.model_dump(include={*MaskOptions.model_fields, "checkpoint_seconds"}) | learning
@@ -74,8 +75,12 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
         }
         return {"train": train(data, parent, **training)} | later
     with Connection(config.address):
+        trained = train(data, parent, **training)
+        # A parent that has trained for longer gets new children, and the dataset gains the samples of all of them.
+        parent = storage.join(parent, name := trained["generator"].rpartition("/")[2])
+        children = storage.join(url, in_round(folders.FINETUNE, round_of(name)))
         return {
-            "train": train(data, parent, **training),
+            "train": trained,
             "finetune": finetune(data, children, generator=parent, **tuning),
             "generate": generate(eval_data, dataset, generator=[parent, children], **sampling),
             "report": report(dataset, storage.join(url, folders.REPORT)),
@@ -93,7 +98,7 @@ def _run_from_generator(data: Data, url: str, config: RunConfig) -> dict[str, An
         surrogates = config.surrogates or [one.spec.file or one.spec.model for one in own_surrogates(first, own)[:1]]
         victims = _default_victims(surrogates, own.classes)
     stated = config.model_dump(include={"eps", "size", "targets"} & config.model_fields_set)
-    shared = {"seed": config.seed, "address": config.address, "verbose": config.verbose}
+    shared = config.ray_options() | {"seed": config.seed}
     sampling = config.model_dump(include=set(SampleOptions.model_fields)) | stated | shared
     sampling |= {"victims": victims, "split": "held-out" if holds_out else "all"}
     tuning = config.model_dump(include=set(FinetuneConfig.model_fields) - {"generator"}) | shared

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from cgnc import text
 from cgnc.errors import InputError
 from cgnc.generators.generator import Description, Generator
+from cgnc.generators.rounds import in_round, latest, round_of
 from cgnc.training.recipe import Budget
 from pipeline.io import folders, storage
 from pipeline.io.claims import check_folder, claim_folder
@@ -15,11 +16,12 @@ from pipeline.io.options import configure, output_url
 from pipeline.models.checked import Demands, identities, job_surrogates
 from pipeline.models.generators import read_generator
 from pipeline.models.names import remember_models
-from pipeline.runtime.connection import Connection
+from pipeline.runtime.site import working_in
 from pipeline.runtime.trainers import run_tasks
 from pipeline.sources.labels import Labelling
 from pipeline.sources.listing import Data
-from pipeline.sources.stream import check_shards, photos_of_classes
+from pipeline.sources.stream import photos_of_classes
+from pipeline.training import longer
 from pipeline.training.planning import (
     TrainingData,
     changed_recipe,
@@ -31,7 +33,7 @@ from pipeline.training.planning import (
     warn_if_stuck,
     with_stored_defaults,
 )
-from pipeline.training.tasks import Task, Trial
+from pipeline.training.tasks import Task, Trial, survey_photos
 from schemas.configs import ClusterOptions, TrainConfig
 
 
@@ -41,12 +43,17 @@ class Planned(NamedTuple):
     task: Task
     settings: dict[str, Any]
     """What ties `out` to this training."""
+    budgets: list[Budget]
+    """That of each round, up to this one."""
 
 
 def train(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
-    """Write `out`/generator.safetensors and its curve, metrics.jsonl. A rerun goes on from the last checkpoint."""
+    """Write `out`/generator.safetensors and its curve, metrics.jsonl. A rerun goes on from the last checkpoint.
+
+    With a larger budget, a finished generator trains for the rest, into a new file.
+    """
     config = configure(TrainConfig, options | {"out": out})
-    url, description, task, _ = planned = plan_training(TrainingData(data), config)
+    url, description, task, *_ = planned = plan_training(TrainingData(data), config)
     if config.dry_run:
         say_notes(task.setup.notes)
         return {
@@ -104,40 +111,60 @@ def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
         fingerprints=fingerprints,
         other_prompts={str(index): prompt for index, prompt in prompts.items() if index not in indices},
     )
-    trial, start = (
-        Trial(recipe, folders.hidden(out, "checkpoint.safetensors")),
-        partial(Generator.create, description, config.seed),
-    )
-    result, metrics = storage.join(out, folders.GENERATOR), storage.join(out, folders.METRICS)
+    first = storage.join(out, folders.GENERATOR)
+    budgets = longer.budgets_up_to(out, "recipe", budget) if storage.exists(first) else [budget]
     # A fingerprint's last digits depend on the machine.
     own = {"fingerprints": None, "other_prompts": description.other_prompts or None, "data": setup.data_settings}
-    settings = description.to_json() | own
-    settings = with_stored_defaults(out, settings, config) if storage.exists(result) else settings
+    settings = description.to_json() | own | {"recipe": description.recipe | asdict(budgets[0])}
+    settings = with_stored_defaults(out, settings, config) if storage.exists(first) else settings
     check_folder(out, settings)
+
+    number = len(budgets) - 1
+    result, metrics = (storage.join(out, in_round(name, number)) for name in (folders.GENERATOR, folders.METRICS))
+    trial = Trial(recipe, folders.hidden(out, in_round("checkpoint.safetensors", number)))
+    start = partial(Generator.create, description, config.seed)
     task = Task(out.rpartition("/")[2], result, setup, start, [trial], budget, later, metrics)
-    return Planned(out, description, task, settings)
+    if number and not storage.exists(result):
+        task = _further_round(task, out, budgets, len(indices))
+    return Planned(out, description, task, settings, budgets)
+
+
+def _further_round(task: Task, out: str, budgets: list[Budget], classes: int) -> Task:
+    """The rest of the budget, from the last round that was finished."""
+    name = latest(storage.names(out))[folders.GENERATOR]
+    if round_of(name) >= len(budgets):
+        raise InputError(f"{storage.redacted(out)} has been trained for more than {budgets[-1]} since.")
+    url, rest, (trial,) = storage.join(out, name), budgets[-1].beyond(budgets[round_of(name)]), task.trials
+    assert rest
+    start, curve = partial(longer.continued, url, task.setup.surrogates), read_generator(url).description.history
+    task = replace(task, start=start, budget=rest, earlier=curve)
+    # The first stage forms the patterns. Once it has had its steps, the second takes all further ones.
+    if task.later and task.steps_before >= trial.recipe.least_steps * trial.recipe.steps_per_two_views(classes):
+        return replace(task, trials=[trial._replace(recipe=task.later)], later=None)
+    return task
 
 
 def train_planned(plans: list[Planned], status_folder: str, config: ClusterOptions, workers: int | None = None) -> None:
     """`workers` share each batch. Without them, the generators train side by side, one to each GPU or 4 cores."""
     tasks, left = [], []
     for planned in plans:
-        out, own, task, _ = planned
+        out, own, task, *_ = planned
         if storage.exists(task.result):
             claim_folder(out, planned.settings, must_be_empty=True)
             continue
         if task.trials[0].recipe.loss == "distribution":
             photos_of_classes(task.setup.shards, Labelling(own.classes), own.targets, own.size, most=1)
-        # The prompts are encoded here, so that no worker loads CLIP.
-        tasks.append(replace(task, start=partial(Generator.create, own, task.setup.seed, text.embed(own.prompts))))
+        if not task.earlier:  # The prompts are encoded here, so that no worker loads CLIP.
+            task = replace(task, start=partial(Generator.create, own, task.setup.seed, text.embed(own.prompts)))
+        tasks.append(task)
         left.append(planned)
     if not tasks:
         return
-    check_shards(tasks[0].setup.shards, tasks[0].setup.size, tasks[0].setup.seed)
+    survey_photos(tasks)
     say_notes(tasks[0].setup.notes)
-    with Connection(config.address) as connection:
-        connection.start(status_folder, {path for task in tasks for path in task.setup.paths})
+    with working_in(status_folder, {path for task in tasks for path in task.setup.paths}, config) as site:
         for planned in left:
             claim_folder(planned.out, planned.settings)
+            longer.claim_round(planned.out, planned.budgets)
             remember_models(planned.out, [model.spec for model in planned.task.setup.surrogates])
-        run_tasks("train", status_folder, tasks, workers, bool(workers), config.verbose)
+        run_tasks(site, "train", status_folder, tasks, workers, bool(workers), config.verbose)

@@ -4,7 +4,8 @@ import hashlib
 from collections import Counter, defaultdict
 
 from pipeline.dataset.files import read_column
-from pipeline.dataset.layout import Dataset, units_of
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import units_of
 from pipeline.dataset.row_groups import row_groups
 
 
@@ -14,9 +15,8 @@ def doubled_sources(dataset: Dataset) -> list[str]:
     units: dict[str, list[str]] = defaultdict(list)
     for shard in dataset.shards():
         units[shard.name] += [unit for unit in units_of(shard) if unit in stored]
-    ids = Counter(
-        one for own in units.values() for unit in own for one in read_column(dataset.file("sources", unit), "source_id")
-    )
+    distinct = {unit for own in units.values() for unit in own}
+    ids = Counter(one for unit in sorted(distinct) for one in read_column(dataset.file("sources", unit), "source_id"))
     repeated = [one for one, count in ids.items() if count > 1]
     faults = [f"{len(repeated):,} source ids occur twice in sources/, such as {repeated[0]}."] if repeated else []
 

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
 
 from cgnc.errors import InputError
 from pipeline.dataset.files import read_column, read_table
-from pipeline.dataset.layout import Dataset, unit_of
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import samples_of
 from pipeline.dataset.row_groups import RowGroup, row_groups
 from pipeline.io import storage
 from pipeline.io.claims import check_folder, claim_folder
@@ -73,19 +75,20 @@ def export(dataset: storage.Location, out: storage.Location | None = None, **opt
 
 
 def _fooled(dataset: Dataset, transfers: list[str]) -> dict[str, Any]:
-    """By unit, how many black-box victims each sample fooled. Transfers are stored in the samples' order."""
+    """By file, how many black-box victims each sample fooled. A sample that was not scored fooled none."""
 
     def hits(name: str) -> Any:
-        columns = ["success", "is_surrogate", "clean_pred", "target"]
+        url, columns = dataset.file("transfers", name), ["success", "is_surrogate", "clean_pred", "target"]
         success, white_box, clean, target = (
-            one.fill_null(pa.scalar(0).cast(one.type)).to_numpy()
-            for one in read_table(dataset.file("transfers", name), columns)
+            one.fill_null(pa.scalar(0).cast(one.type)).to_numpy() for one in read_table(url, columns)
         )
-        return (success & ~white_box & (clean != target)).astype("uint16")
+        winners = read_table(url, ["sample_id"])["sample_id"].filter(success & ~white_box & (clean != target))
+        ids = read_table(dataset.file("samples", samples_of(name)), ["sample_id"])["sample_id"]
+        return pc.is_in(ids, winners.combine_chunks()).to_numpy().astype("uint16")
 
     fooled: dict[str, Any] = {}
     for name, own in zip(transfers, storage.in_parallel(hits, transfers)):
-        fooled[unit_of(name)] = fooled.get(unit_of(name), 0) + own
+        fooled[samples_of(name)] = fooled.get(samples_of(name), 0) + own
     return fooled
 
 

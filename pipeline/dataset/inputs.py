@@ -17,9 +17,10 @@ from urllib.parse import quote, unquote_to_bytes
 import numpy as np
 
 from cgnc.errors import InputError
-from pipeline.dataset.files import read_column
+from pipeline.dataset.files import read_table
 from pipeline.dataset.identity import source_id
-from pipeline.dataset.layout import Dataset, units_of
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import units_of
 from pipeline.dataset.row_groups import images_where
 from pipeline.io import storage
 from pipeline.sources.discover import FILES_PER_PART, File, Kind, Shard
@@ -85,7 +86,7 @@ class _Matcher:
             self.known[record.name].append(record)
         self.notes: list[str] = []
         self._spool = lru_cache(1)(lambda shard: read_shard(shard, None))
-        self._stored_keys = cache(self._read_keys)
+        self._stored_keys, self._keys_by_shard = cache(self._read_keys), lru_cache(16)(self._read_unit)
 
     def match(self, shards: list[Shard]) -> Matched:
         given: dict[str, Shard] = {}
@@ -103,6 +104,8 @@ class _Matcher:
             own = [record for record in self.known[name] if not self._is_void(record)]
             if not own and self.known[name][0].location:
                 self.notes.append(f"{name} was never read and is no longer there, so the dataset does without it.")
+            elif (place := own and own[0].location) and storage.is_local(place) and not _may_exist(_url(place)):
+                self.notes.append(f"{printable(_url(place))} is no longer there. The dataset keeps its rows.")
             others += own
         taken = {*names.values(), *(record.name for record in others)}
         for location, shard in given.items():
@@ -131,10 +134,7 @@ class _Matcher:
         parts: list[tuple[Shard, InputRecord | None]] = []
         left = []
         for record in before:
-            # Format 1 lists no files. It took them in order, and the digest will tell whether they are the same.
-            listed = list(
-                record.files or [*map(_listed_name, shard.files[record.part * FILES_PER_PART :][:FILES_PER_PART])]
-            )
+            listed = list(record.files or self._unlisted_files(shard, record))
             missing = [name for name in listed if name not in files]
             moved = record.model_copy(update={"location": location})
             if missing and self._is_void(moved, missing[0]):
@@ -144,6 +144,8 @@ class _Matcher:
             if changed and (record.name, record.part) in self.read:
                 way_out = "Use another --out, or give the new photo a new name."
                 raise InputError(f"{shard.key_of(changed[0])} has changed since {self.dataset} stored it. {way_out}")
+            if gone := next((name for name in missing[:_WITNESSES] if not _may_exist(_url(location, name))), None):
+                self.notes.append(f"{printable(_url(location, gone))} is no longer there. The dataset keeps its rows.")
             if shard.files and (missing or not own):
                 left.append(moved)
             else:
@@ -155,6 +157,19 @@ class _Matcher:
         if not shard.files and not before:
             parts.append((shard, None))
         return [self._checked(part, location, record) for part, record in parts], left
+
+    def _unlisted_files(self, shard: Shard, record: InputRecord) -> list[str]:
+        """Format 1 lists no files, but its rows name them. Without rows, the digest tells whether these are they."""
+        stored = self.read.get((record.name, record.part))
+        if not (shard.files and stored and self.with_rows.issuperset(units := units_of(stored))):
+            return [*map(_listed_name, shard.files[record.part * FILES_PER_PART :][:FILES_PER_PART])]
+        keys = {key for unit in units for key in self._keys_by_shard(unit)[shard.name]}
+        for url in filter(storage.exists, (self.dataset.file("skipped", unit) for unit in units)):
+            keys |= {row["key"] for row in read_table(url).to_pylist() if row["shard"] == shard.name}
+        there = {shard.key_of(file): _listed_name(file) for file in shard.files}
+        return [name for key, name in there.items() if key in keys] + [
+            quote(key.rpartition("/")[2]) for key in keys - there.keys()
+        ]
 
     def _checked(self, shard: Shard, location: str, before: InputRecord | None) -> Input:
         stored = self.read.get((shard.name, shard.part))
@@ -204,11 +219,13 @@ class _Matcher:
         """The unit and the key of each stored source of a shard, by its name inside that shard."""
         records = [self.read[name, one.part] for one in self.known[name] if (name, one.part) in self.read]
         units = [unit for record in records for unit in units_of(record) if unit in self.with_rows]
-        return {
-            key.removeprefix(f"{name}/"): (unit, key)
-            for unit in units
-            for key in read_column(self.dataset.file("sources", unit), "key")
-        }
+        return {key.removeprefix(f"{name}/"): (unit, key) for unit in units for key in self._keys_by_shard(unit)[name]}
+
+    def _read_unit(self, unit: str) -> dict[str, list[str]]:
+        keys = defaultdict(list)
+        for row in read_table(self.dataset.file("sources", unit), ["shard", "key"]).to_pylist():
+            keys[row["shard"]].append(row["key"])
+        return keys
 
     def _is_copy(self, shard: Shard, name: str) -> bool:
         first = self.known[name][0]

@@ -6,6 +6,7 @@ from functools import lru_cache
 from torch import Tensor
 
 from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import unit_of
 from pipeline.dataset.row_groups import RowGroup, images_where, row_groups
 from pipeline.sources.images import as_batch, decode_stored
 
@@ -24,7 +25,9 @@ class StoredPairs:
 
     def _pairs(self, group: RowGroup) -> tuple[Tensor, Tensor]:
         rows = group.read(["source_id", "image"])
-        sources = images_where(self.dataset, "sources", [group.unit], "source_id", {row["source_id"] for row in rows})
+        sources = images_where(
+            self.dataset, "sources", [unit_of(group.unit)], "source_id", {row["source_id"] for row in rows}
+        )
         return as_batch(sources[row["source_id"]] for row in rows), as_batch(
             decode_stored(row["image"]["bytes"]) for row in rows
         )

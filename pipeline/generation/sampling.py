@@ -16,8 +16,6 @@ from cgnc.generators.generator import Generator
 from pipeline.dataset import files
 from pipeline.dataset.identity import distortion, sample_id
 from pipeline.dataset.images import stored_images
-from pipeline.generation.targets import draw_targets
-from pipeline.generation.units import Unit
 from pipeline.sources.images import encode
 from schemas.manifest import GeneratorRecord, Plan
 
@@ -50,12 +48,8 @@ class Sampler:
     """Each of the pool's threads perturbs a whole batch and encodes it, so that no core waits for another."""
 
     def __init__(self, plan: Plan, loaders: dict[str, Callable[[], Generator]], pool: Executor) -> None:
-        self.settings, self.loaders, self.pool = plan.settings, loaders, pool
+        self.plan, self.settings, self.loaders, self.pool = plan, plan.settings, loaders, pool
         self.loaded: dict[str, Generator] = {}
-        self.by_target: dict[int, list[GeneratorRecord]] = defaultdict(list)
-        for generator in plan.generators:
-            for target in generator.targets:
-                self.by_target[target].append(generator)
         self._gpu = threading.Lock()
         self._loading_seconds = 0.0
 
@@ -63,29 +57,35 @@ class Sampler:
         """Seconds, less those spent loading generators."""
         return time.monotonic() - self._loading_seconds
 
-    def chunks(self, unit: Unit, sources: Path) -> Iterator[dict[str, Any]]:
-        """Columns of `samples`. The pool works on the next chunk while the caller writes one."""
-        for started, _ in itertools.pairwise(itertools.chain(self._started(unit, sources), [None])):
+    def chunks(self, part: int, sources: Path, drawn: dict[str, set[int]] | None) -> Iterator[dict[str, Any]]:
+        """Columns of `samples`. The pool works on the next chunk while the caller writes one.
+
+        `drawn` has each source's targets, where it does not get all.
+        """
+        for started, _ in itertools.pairwise(itertools.chain(self._started(part, sources, drawn), [None])):
             assert started
             yield _columns(*started)
 
-    def _started(self, unit: Unit, sources: Path) -> Iterator[tuple[Sequence[_Wanted], Iterator[list[_Made]]]]:
-        positions = {entry.key: unit.first + number for number, (entry, _) in enumerate(unit.images)}
-        targets, seed = sorted(self.by_target), f"{self.settings['seed']} {unit.deck}"
-        at_once = images_at_once(self.settings["size"])
-        room = max(self.settings["samples_per_image"], _IMAGES_PER_PREPARED_SOURCE)
-        for rows in files.batches(sources, max(1, at_once // room)):
-            columns = (rows[name].to_pylist() for name in ("source_id", "key", "label"))
+    def _started(
+        self, part: int, sources: Path, drawn: dict[str, set[int]] | None
+    ) -> Iterator[tuple[Sequence[_Wanted], Iterator[list[_Made]]]]:
+        at_once, generators = images_at_once(self.settings["size"]), self.plan.part(part)
+        for rows in files.batches(sources, max(1, at_once // _IMAGES_PER_PREPARED_SOURCE)):
+            columns = list(enumerate(zip(rows["source_id"].to_pylist(), rows["label"].to_pylist())))
+            # One generator after the other, so that one with a single target has whole batches too.
             wanted = [
                 _Wanted(row, source, label, target, generator)
-                for row, (source, key, label) in enumerate(zip(*columns))
-                for target in draw_targets(targets, self.settings["targets_per_image"], label, seed, positions[key])
-                for generator in self.by_target[target]
+                for generator in generators
+                for row, (source, label) in columns
+                for target in sorted(
+                    generator.targets if drawn is None else drawn[source].intersection(generator.targets)
+                )
+                if target != label
             ]
             images = stored_images(rows, self.pool.map)
             memo: dict[Any, Any] = {}
-            for part in itertools.batched(wanted, at_once):
-                yield part, self._start(part, images, memo)
+            for some in itertools.batched(wanted, at_once):
+                yield some, self._start(some, images, memo)
 
     def _start(self, wanted: Sequence[_Wanted], images: Tensor, memo: dict[Any, Any]) -> Iterator[list[_Made]]:
         by_generator = defaultdict(list)

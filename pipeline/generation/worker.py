@@ -16,14 +16,16 @@ from cgnc.generators.generator import Generator
 from pipeline.dataset import files
 from pipeline.dataset.identity import source_id
 from pipeline.dataset.layout import Dataset, footer
+from pipeline.dataset.names import samples_name
+from pipeline.generation.planning import samples_per_image
 from pipeline.generation.sampling import Sampler, images_at_once
 from pipeline.generation.scoring import Scorer
-from pipeline.generation.units import Unit
+from pipeline.generation.targets import draw_targets
+from pipeline.generation.units import Photo, Unit
 from pipeline.io import storage
 from pipeline.io.progress import Progress, count_attempt
 from pipeline.models.checked import CheckedModel
 from pipeline.sources.images import UnreadableImage, decode, encode
-from pipeline.sources.spool import Entry
 
 
 class Worker:
@@ -34,74 +36,108 @@ class Worker:
         out: str,
         loaders: dict[str, Callable[[], Generator]],
         victims: list[CheckedModel],
+        precision: str,
         progress: Progress,
         pool: Executor,
     ) -> None:
         self.progress, self.pool = progress, pool
         self.dataset = Dataset.open(out)
-        self.settings = self.dataset.plan.settings
-        self.scorer = Scorer(self.dataset, victims, pool, progress)
+        self.size = self.dataset.plan.settings["size"]
+        self.scorer = Scorer(self.dataset, victims, precision, pool, progress)
         self.sampler = Sampler(self.dataset.plan, loaders, pool)
 
     def __call__(self, unit: Unit) -> None:
-        count_attempt(self.progress, f"The unit {unit.name}")
+        """Two threads may each do a unit."""
+        key = samples_name(unit.name, unit.parts[0])
+        count_attempt(self.progress, f"The unit {key}")
         done = 0
 
         def advance(samples: int) -> None:
             nonlocal done
             done += samples
-            self.progress.update(unit.name, done)
+            self.progress.update(key, done)
 
         with tempfile.TemporaryDirectory(prefix="cgnc-") as folder:
             scratch = Path(folder)
 
-            def publish(table: str, chunks: Any) -> Path:
-                url = self.dataset.file(table, unit.name)
+            def publish(table: str, name: str, chunks: Any) -> Path:
+                url = self.dataset.file(table, name)
                 return files.publish_table(url, self.dataset.schema(table), chunks, scratch / table)
 
-            if unit.images:
-                skipped: dict[str, list[str]] = defaultdict(list)
-                sources = publish("sources", self._sources(unit, skipped))
-                if skipped:
-                    publish("skipped", [dict(skipped)])
-                samples = publish("samples", self._samples(unit, sources, (lambda _: None) if unit.pairs else advance))
-            else:
-                sources, samples = (
-                    storage.local_copy(self.dataset.file(t, unit.name), scratch / t) for t in ("sources", "samples")
-                )
-                self.progress.expect(unit.name, footer(str(samples)).num_rows)
-            if unit.pairs:
-                self.scorer.score(unit.name, unit.pairs, sources, samples, scratch, advance)
+            def fetch(table: str, name: str) -> Path:
+                return storage.local_copy(self.dataset.file(table, name), scratch / table)
 
-    def _sources(self, unit: Unit, skipped: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
-        def crop(image: tuple[Entry, bytes]) -> bytes | str:
+            photos: dict[str, Photo] = {}
+            skipped: dict[str, list[str]] = defaultdict(list)
+            if unit.photos:
+                sources = publish("sources", unit.name, self._sources(unit, photos, skipped))
+            else:
+                sources = fetch("sources", unit.name)
+            if skipped:
+                publish("skipped", unit.name, [dict(skipped)])
+            for part in unit.parts:
+                name = samples_name(unit.name, part)
+                if unit.is_made:
+                    self.progress.expect(key, footer(str(samples := fetch("samples", name))).num_rows)
+                else:
+                    if not unit.photos:
+                        each = samples_per_image(self.dataset.plan, [part])
+                        self.progress.expect(key, footer(str(sources)).num_rows * each)
+                    chunks = self.sampler.chunks(part, sources, self._targets(unit.name, part, photos))
+                    samples = publish("samples", name, self._timed(name, chunks, None if unit.scorings else advance))
+                self.scorer.score(name, unit.scorings, sources, samples, scratch, advance)
+
+    def _sources(self, unit: Unit, photos: dict[str, Photo], skipped: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
+        """Fills `photos`, by id, and `skipped`."""
+
+        def crop(photo: Photo) -> bytes | str:
             try:
-                return image[0].problem or encode(decode(image[1], self.settings["size"]))
+                return photo.entry.problem or encode(decode(photo.content, self.size))
             except UnreadableImage as error:
                 return str(error)
 
-        for part in itertools.batched(unit.images, images_at_once(self.settings["size"])):
+        for some in itertools.batched(unit.photos, images_at_once(self.size)):
             kept, ids, images = [], [], []
-            for (entry, content), result in zip(part, self.pool.map(crop, part)):
+            for photo, result in zip(some, self.pool.map(crop, some)):
                 if isinstance(result, str):
-                    for column, value in {"key": entry.key, "shard": unit.shard, "reason": result}.items():
+                    for column, value in {"key": photo.entry.key, "shard": photo.shard, "reason": result}.items():
                         skipped[column].append(value)
                 else:
-                    kept.append(entry)
-                    ids.append(source_id(unit.scope, unit.shard, entry.key, content))
+                    kept.append(photo)
+                    ids.append(source_id(photo.scope, photo.shard, photo.entry.key, photo.content))
                     images.append(result)
-            keys, labels = [entry.key for entry in kept], [entry.label.index for entry in kept]
+            photos.update(zip(ids, kept))
             yield {
                 "source_id": ids,
-                "key": keys,
-                "shard": [unit.shard] * len(ids),
-                "label": labels,
+                "key": [photo.entry.key for photo in kept],
+                "shard": [photo.shard for photo in kept],
+                "label": [photo.entry.label.index for photo in kept],
                 "image": files.image_cells(images, ids),
             }
 
-    def _samples(self, unit: Unit, sources: Path, advance: Callable[[int], None]) -> Iterator[dict[str, Any]]:
+    def _targets(self, unit: str, part: int, photos: dict[str, Photo]) -> dict[str, set[int]] | None:
+        """By source, the targets that it has drawn. None where each gets all."""
+        plan = self.dataset.plan
+        if not plan.draws_targets():
+            return None
+        drawn: dict[str, set[int]] = defaultdict(set)
+        if part:
+            for row in files.read_table(self.dataset.file("samples", unit), ["source_id", "target"]).to_pylist():
+                drawn[row["source_id"]].add(row["target"])
+            return drawn
+        targets, count, seed = list(plan.targets()), plan.settings["targets_per_image"], plan.settings["seed"]
+        for source, one in photos.items():
+            drawn[source].update(
+                draw_targets(targets, count, one.entry.label.index, f"{seed} {one.deck}", one.position)
+            )
+        return drawn
+
+    def _timed(
+        self, name: str, chunks: Iterator[dict[str, Any]], advance: Callable[[int], None] | None
+    ) -> Iterator[dict[str, Any]]:
         started = self.sampler.clock()
-        for chunk in self.sampler.chunks(unit, sources):
+        for chunk in chunks:
             yield chunk
-            advance(len(chunk["sample_id"]))
-        self.dataset.record_seconds(unit.name, self.sampler.clock() - started)
+            if advance:
+                advance(len(chunk["sample_id"]))
+        self.dataset.record_seconds(name, self.sampler.clock() - started)

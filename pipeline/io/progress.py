@@ -23,6 +23,7 @@ class Progress:
         self._attempts: Counter[str] = Counter()
         self._log: list[str] = []
         self._detail = ""
+        self._is_told: dict[str, bool] = {}
 
     def expect(self, key: str, total: float) -> None:
         self._expected[key] = total
@@ -48,6 +49,15 @@ class Progress:
         """Why each training photo could not be read. `new` adds to them."""
         self._unreadable |= new or {}
         return self._unreadable
+
+    def announce(self, place: str) -> None:
+        """What a worker runs on. The user hears of each kind once."""
+        self._is_told.setdefault(place, False)
+
+    def take_announcements(self) -> list[str]:
+        new = [place for place, is_told in self._is_told.items() if not is_told]
+        self._is_told |= dict.fromkeys(new, True)
+        return new
 
     def log(self, text: str) -> None:
         self._log.append(text)

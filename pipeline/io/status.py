@@ -8,14 +8,17 @@ from typing import Any
 import psutil
 
 from cgnc.errors import InputError
+from cgnc.generators.rounds import latest
 from pipeline.io import folders, storage
 from schemas.manifest import Heartbeat, JobState
 
 DEAD_AFTER_SECONDS = 60
 
 
-def write_heartbeat(out: str, command: str, state: JobState, done: float, total: float | None, detail: str) -> None:
-    beat = Heartbeat(
+def heartbeat(
+    command: str, state: JobState, done: float = 0, total: float | None = None, detail: str = ""
+) -> Heartbeat:
+    return Heartbeat(
         command=command,
         state=state,
         done=done,
@@ -25,6 +28,14 @@ def write_heartbeat(out: str, command: str, state: JobState, done: float, total:
         pid=os.getpid(),
         updated=time.time(),
     )
+
+
+def is_gone(beat: Heartbeat) -> bool:
+    is_old = time.time() - beat.updated > DEAD_AFTER_SECONDS
+    return is_old or (beat.host == socket.gethostname() and not psutil.pid_exists(beat.pid))
+
+
+def write_heartbeat(out: str, beat: Heartbeat) -> None:
     storage.publish(folders.hidden(out, "status.json"), beat.model_dump_json().encode())
 
 
@@ -37,14 +48,14 @@ def status(folder: storage.Location) -> list[dict[str, Any]]:
     """The state of the job in `folder`, or of each stage of a run: running, finished, failed, interrupted or dead."""
     root = storage.absolute(folder)
     jobs = []
-    for url in [root, *(storage.join(root, stage) for stage in folders.STAGES)]:
+    names = latest(storage.names(root))
+    for url in [root, *(storage.join(root, names.get(stage, stage)) for stage in folders.STAGES)]:
         if beat := last_heartbeat(url):
             age = time.time() - beat.updated
-            gone = age > DEAD_AFTER_SECONDS or (beat.host == socket.gethostname() and not psutil.pid_exists(beat.pid))
             share = 1.0 if beat.state == "finished" else min(beat.done / beat.total, 1) if beat.total else 0.0
             jobs.append(
                 {"folder": storage.redacted(url), "command": beat.command}
-                | {"state": "dead" if beat.state == "running" and gone else beat.state}
+                | {"state": "dead" if beat.state == "running" and is_gone(beat) else beat.state}
                 | {"percent": round(100 * share, 1), "seconds_ago": round(age), "detail": beat.detail}
             )
     if not jobs:

@@ -89,12 +89,39 @@ def info(url: str) -> dict[str, Any] | None:
         return fs.info(path)
     except FileNotFoundError, NotADirectoryError:
         return None
+    except PermissionError:
+        if _is_on_s3(url) and entries(url):
+            return {"name": path, "type": "directory", "size": 0}
+        if _is_missing_on_s3(url):
+            return None
+        raise
+
+
+def _is_on_s3(url: str) -> bool:
+    return url.startswith("s3://")
+
+
+def _is_missing_on_s3(url: str) -> bool:
+    """To keys that are limited to a prefix, S3 answers "forbidden" for a missing file too. A listing tells which."""
+    if not _is_on_s3(url):
+        return False
+    fs, path = locate(url)
+    folder, _, name = path.rpartition("/")
+    try:
+        return path not in fs.find(folder, prefix=name)
+    except PermissionError:
+        return not entries(url)  # The prefix itself, with nothing in it yet.
 
 
 @retrying
 def read(url: str) -> bytes:
     fs, path = locate(url)
-    return fs.cat_file(path)
+    try:
+        return fs.cat_file(path)
+    except PermissionError:
+        if _is_missing_on_s3(url):
+            raise FileNotFoundError(errno.ENOENT, "No such file", redacted(url)) from None
+        raise
 
 
 def read_text(url: str) -> str:
@@ -166,19 +193,43 @@ def publish(url: str, content: bytes | Path, replace: bool = True) -> bool:
     """
     if is_local(url):
         return _publish_local(Path(url), content, replace)
-    fs, path = locate(url)
-    mode = "overwrite" if replace else "create"
-    try:
-        if isinstance(content, Path):
-            fs.put_file(str(content), path, mode=mode)
-        else:
-            fs.pipe_file(path, content, mode=mode)
-    except OSError:
-        # Servers name a failed If-None-Match in different ways.
-        if replace or not exists(url):
-            raise
+    if not replace and exists(url):  # Some servers ignore the condition.
         return False
+    try:
+        _upload(url, content, "overwrite" if replace else "create")
+    except OSError as error:
+        if replace:
+            raise
+        # Servers name a failed If-None-Match in different ways.
+        if exists(url):
+            return False
+        if error.errno != errno.ENOSYS:
+            raise
+        _upload(url, content, "overwrite")
     return True
+
+
+def _upload(url: str, content: bytes | Path, mode: str) -> None:
+    fs, path = locate(url)
+    if isinstance(content, Path):
+        fs.put_file(str(content), path, mode=mode)
+    else:
+        fs.pipe_file(path, content, mode=mode)
+
+
+def first_writer_wins(url: str) -> bool:
+    """Whether the storage itself refuses to create a file twice. `url` is a small file of ours to try it with."""
+    try:
+        if is_local(url):
+            os.link(url, f"{url}.link")
+            os.unlink(f"{url}.link")
+            return True
+        _upload(url, read(url), "create")
+    except OSError as error:
+        # For other stores, fsspec only looks before it writes.
+        is_checked = url.startswith(("s3://", "gs://", "gcs://", "az://", "abfs://"))
+        return is_checked and (isinstance(error, FileExistsError) or "precondition" in repr(error.__cause__).lower())
+    return False
 
 
 @contextmanager
@@ -231,8 +282,18 @@ def require_folder(url: str) -> None:
         raise InputError(f"{redacted(url)} is a file. The output must be a folder.")
     if url.startswith(("s3://", "gs://", "gcs://")):
         fs, path = locate(url)
-        if not retrying(fs.exists)(bucket := path.partition("/")[0]):
+        # Keys that are limited to a prefix cannot see the bucket itself. A listing shows that it is there.
+        if not found and not _can_list(url) and not retrying(fs.exists)(bucket := path.partition("/")[0]):
             raise InputError(f"The bucket {bucket} does not exist, or these credentials cannot see it.")
+
+
+@retrying
+def _can_list(url: str) -> bool:
+    fs, path = locate(url)
+    bucket, _, prefix = path.partition("/")
+    with suppress(FileNotFoundError, PermissionError):
+        return _is_on_s3(url) and bool(fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1))
+    return False
 
 
 def read_json(url: str) -> Any:

@@ -146,6 +146,7 @@ def check_victims(
 ) -> list[CheckedModel]:
     """A victim that `dataset` already has must be the same model as then."""
     checked: dict[str, CheckedModel] = {}
+    precision = "fp32" if precision == "auto" else precision  # Its predictions are the same.
     stored = {record.name: record for record in dataset.victims()} if dataset else {}
     for name in [] if names == ["none"] else names:
         model = _check(name, demands, precision, False)

@@ -7,6 +7,7 @@ from cgnc.classifiers.probe import is_close
 from cgnc.devices import best_device
 from cgnc.errors import InputError
 from cgnc.generators.generator import IN_A_FOLDER, Description, Generator
+from cgnc.generators.rounds import latest
 from pipeline.io import folders, storage
 from pipeline.models.checked import CheckedModel, Demands, check_surrogates
 from pipeline.models.names import recall_models
@@ -29,13 +30,16 @@ def find_generators(locations: Iterable[storage.Location]) -> list[str]:
 
 
 def _in_folder(url: str) -> list[str]:
-    names = storage.names(url)
+    """Of a generator that trained for longer, only the last."""
+    names = latest(storage.names(url))
     files = [
         storage.join(url, name)
-        for name in names
+        for name in names.values()
         if name.endswith(folders.GENERATOR_SUFFIX) and not name.startswith(".")
     ]
-    inner = [storage.join(url, name) for name in (folders.TRAIN, folders.FINETUNE, folders.PER_CLASS) if name in names]
+    inner = [
+        storage.join(url, names[one]) for one in (folders.TRAIN, folders.FINETUNE, folders.PER_CLASS) if one in names
+    ]
     return files + [file for folder in inner for file in _in_folder(folder)]
 
 
@@ -50,7 +54,8 @@ def read_generator(url: str, expected_hash: str | None = None) -> Generator:
 def find_one(location: storage.Location) -> str:
     """Of a whole run's generators, the one for all its targets."""
     files = find_generators([location])
-    main = [url for name in IN_A_FOLDER if (url := storage.join(storage.absolute(location), name)) in files]
+    by_name = latest(url.removeprefix(f"{storage.absolute(location)}/") for url in files)
+    main = [storage.join(storage.absolute(location), by_name[name]) for name in IN_A_FOLDER if name in by_name]
     if len(files) > 1 and not main:
         raise InputError(f"{storage.redacted(str(location))} holds {len(files)} generators. Name one file.")
     return [*main, *files][0]

@@ -10,7 +10,7 @@ from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.detector import open_model
 from cgnc.classifiers.loading import FACTORY, ModelSpec, load_model
 from cgnc.errors import InputError
-from pipeline.dataset.layout import victim_id
+from pipeline.dataset.names import victim_id
 from pipeline.io import folders, live_models, storage
 from pipeline.io.options import read_toml, validated
 from pipeline.sources.labels import read_class_names

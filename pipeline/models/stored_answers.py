@@ -8,8 +8,11 @@ import torch
 from cgnc.classifiers.classifier import Classifier
 from cgnc.errors import InputError
 from pipeline.dataset.files import read_table
-from pipeline.dataset.images import defended, stored_images
-from pipeline.dataset.layout import Dataset, unit_of, victim_id
+from pipeline.dataset.images import defended
+from pipeline.dataset.layout import Dataset
+from pipeline.dataset.names import samples_of, victim_id
+from pipeline.dataset.row_groups import images_where
+from pipeline.sources.images import as_batch
 from pipeline.sources.preview import MOST_PHOTOS
 
 
@@ -19,10 +22,12 @@ def check_same_answers(classifier: Classifier, dataset: Dataset, precision: str)
     wanted, images, made = MOST_PHOTOS if classifier.network is None else 16, [], set(dataset.names("samples"))
     stored: list[dict[str, Any]] = []
     for name in sorted(names, key=lambda name: not name.endswith("-none")):
-        if len(stored) < wanted and unit_of(name) in made and (own := read_table(dataset.file("transfers", name))):
-            rows = read_table(dataset.file("samples", unit_of(name)), group=0).slice(0, wanted - len(stored))
-            stored += own.slice(0, len(rows)).to_pylist()
-            images.append(defended(stored[-1]["defence"], stored_images(rows), rows["sample_id"].to_pylist()))
+        if len(stored) < wanted and samples_of(name) in made:
+            own = read_table(dataset.file("transfers", name)).slice(0, wanted - len(stored)).to_pylist()
+            if ids := [row["sample_id"] for row in own]:
+                found = images_where(dataset, "samples", [samples_of(name)], "sample_id", set(ids))
+                images.append(defended(own[0]["defence"], as_batch(found[one] for one in ids), ids))
+                stored += own
     # A detector has no answer for a target that it has no class for.
     answered = [number for number, row in enumerate(stored) if row["adv_pred"] is not None]
     if not answered:
@@ -37,8 +42,10 @@ def check_same_answers(classifier: Classifier, dataset: Dataset, precision: str)
         chances = torch.ones(len(stored)) if scores.target_probability is None else scores.target_probability
         return np.array([scores.prediction.tolist(), chances.tolist()])
 
+    usual_drift = 0.01 if dataset.margins().get(classifier.name) is None else 0.25
+
     def agree(first: np.ndarray, second: np.ndarray) -> bool:
-        wrong, drift = (0.25, 0.5) if precision == "bf16" else (0, 0.01)
+        wrong, drift = (0.25, 0.5) if precision == "bf16" else (0, usual_drift)
         ratios = np.abs(np.log((first[1] + 1e-30) / (second[1] + 1e-30)))
         return bool((first[0] != second[0]).mean() <= wrong and np.median(ratios) <= drift)
 

@@ -11,25 +11,15 @@ import subprocess
 import sys
 import tempfile
 import threading
-import uuid
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
 from cgnc.errors import InputError
-from pipeline.io import folders, storage
+from pipeline.io import storage
 from pipeline.runtime.tracking import worker_output
-
-# glibc hands large tensors back to the kernel and faults them in again on every step.
-# These keep freed memory in one heap, Arrow's too.
-ALLOCATOR = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "ARROW_DEFAULT_MEMORY_POOL": "system",
-}
 
 _QUIET = {
     # Ray Data's own actors set off a warning at the level of an error, on every job.
@@ -37,10 +27,11 @@ _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ONE_MACHINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
     # Nothing drains the only node, and the watcher is a process of 0.1 GiB.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
@@ -71,13 +62,10 @@ class Connection(ExitStack):
             self.callback(setattr, Connection, "_outermost", None)
         return Connection._outermost
 
-    def start(self, out: str, inputs: Iterable[str]) -> None:
-        """Connect, and check that every node sees the local paths among `out` and `inputs`."""
+    def start(self) -> None:
         if not self.started:
             self.enter_context(_connected(None if self.address == "local" else self.address))
             self.started = True
-        if not _embedded:
-            _require_shared(out, [path for path in inputs if storage.is_local(path)])
 
 
 @contextmanager
@@ -165,9 +153,16 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     # Ray starts its workers through a shell and does not quote Python's path, which may have a space in it.
     workers = {"py_executable": shlex.quote(sys.executable)}
     with _environment(_private_home(Path(home)) | {"TMPDIR": scratch}):
-        context = ray.init(address="local", include_dashboard=False, runtime_env=workers, **options)
+        context = ray.init(address="local", include_dashboard=False, runtime_env=workers, num_gpus=_gpus(), **options)
     # Ray Train's helpers look up "the" cluster here. In the shared folder they would find the last `ray start`.
     Path(home, "ray/ray_current_cluster").write_text(context.address_info["gcs_address"])
+
+
+def _gpus() -> int:
+    """Those that torch can use, within CUDA_VISIBLE_DEVICES. Ray also counts a Mac's, or one with an old driver."""
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _private_home(home: Path) -> dict[str, str]:
@@ -213,28 +208,3 @@ def _no_native_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 2)
         os.close(saved)
-
-
-def _require_shared(out: str, inputs: list[str]) -> None:
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    # Another node may have a folder of the same name on its own disk. Only a new file proves that it is this one.
-    marker = folders.hidden(out, f"{uuid.uuid4().hex}.probe")
-    paths = {path: path for path in inputs} | ({marker: out} if storage.is_local(out) else {})
-    if not paths:
-        return
-    look = ray.remote(num_cpus=0)(lambda paths: [path for path in paths if not os.path.exists(path)])
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    with ExitStack() as stack:
-        if marker in paths:
-            storage.publish(marker, b"")
-            stack.callback(storage.remove, marker)
-        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-        answers = ray.get([look.options(scheduling_strategy=place).remote(list(paths)) for place in places])
-    for node, missing in zip(nodes, answers):
-        if missing:
-            raise InputError(
-                f"The node {node['NodeManagerAddress']} cannot see {paths[missing[0]]}. "
-                "On a cluster, use object storage (s3://...) or a disk that every node mounts."
-            )

@@ -1,20 +1,23 @@
 """Run units of work on a pool of Ray Data actors."""
 
 import pickle
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cgnc.errors import JobError
 from pipeline.io.progress import Progress, log_error
-from pipeline.runtime import resources
-from pipeline.runtime.connection import ALLOCATOR
+from pipeline.runtime.resources import Workers
+from pipeline.runtime.site import Site
 
+UNITS_AT_ONCE_ON_A_GPU = 2
 _UNITS_AHEAD = 2
 _READ_AHEAD_BYTES = 256 << 20
 
 
 def fan_out(
+    site: Site,
     items: Sequence[Any],
     split: Callable[[Any], Iterator[Any]] | None,
     start: Callable[[ThreadPoolExecutor], Callable[[Any], None]],
@@ -32,7 +35,9 @@ def fan_out(
 
     from pipeline.runtime import ray_private
 
-    workers = resources.fit(resources.cluster_nodes(), wanted, most)
+    workers = site.fit(wanted, most)
+    # While one unit is read, encoded or stored, another keeps the GPU at work.
+    at_once = UNITS_AT_ONCE_ON_A_GPU if workers.gpus else 1
     rows = ray.data.from_items([_row(item) for item in items], override_num_blocks=len(items))
     context = rows.context
     context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
@@ -48,18 +53,20 @@ def fan_out(
         rows = rows.map_batches(_split, fn_args=(split, progress), batch_size=None, compute=readers, num_cpus=0)
     rows = rows.map_batches(
         _Actor,
-        fn_constructor_args=(start, workers.cpus, progress),
+        fn_constructor_args=(site, workers, start, progress),
         batch_size=1,
         # A minimum of one lets the job start while nodes come up, and go on when some are lost.
         compute=ray.data.ActorPoolStrategy(
             min_size=1,
             max_size=workers.count,
             initial_size=workers.count,
-            max_tasks_in_flight_per_actor=1 if workers.count > 1 else _UNITS_AHEAD,
+            max_tasks_in_flight_per_actor=max(at_once, 1 if workers.count > 1 else _UNITS_AHEAD),
+            max_concurrent_calls_per_actor=at_once,
+            enable_true_multi_threading=True,
         ),
         num_cpus=workers.cpus,
         num_gpus=workers.gpus,
-        runtime_env={"env_vars": ALLOCATOR},
+        runtime_env={"env_vars": site.environment(workers)},
     )
     failures = []
     try:
@@ -90,9 +97,14 @@ def _split(
 
 class _Actor:
     def __init__(
-        self, start: Callable[[ThreadPoolExecutor], Callable[[Any], None]], cpus: int, progress: Progress
+        self,
+        site: Site,
+        workers: Workers,
+        start: Callable[[ThreadPoolExecutor], Callable[[Any], None]],
+        progress: Progress,
     ) -> None:
-        self.start, self.cpus, self.progress = start, cpus, progress
+        self.site, self.workers, self.start, self.progress = site, workers, start, progress
+        self._starting = threading.Lock()
         self.worker: Callable[[Any], None] | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -106,12 +118,14 @@ class _Actor:
 
     def _started(self) -> Callable[[Any], None]:
         # Not in the constructor, whose errors Ray would answer with endless restarts.
-        if self.worker is None:
-            import torch
+        with self._starting:
+            if self.worker is None:
+                import torch
 
-            # This thread's operators use every core, and each of the pool's threads uses one. torch fixes a
-            # thread's count when it is first read, to the one that any thread set last.
-            torch.set_num_threads(self.cpus)
-            torch.get_num_threads()
-            self.worker = self.start(ThreadPoolExecutor(self.cpus, initializer=torch.set_num_threads, initargs=(1,)))
+                # This thread's operators use every core, and each of the pool's threads uses one. torch fixes a
+                # thread's count when it is first read, to the one that any thread set last.
+                self.site.settle(self.workers, self.progress)
+                torch.get_num_threads()
+                pool = ThreadPoolExecutor(self.workers.cpus, initializer=torch.set_num_threads, initargs=(1,))
+                self.worker = self.start(pool)
         return self.worker

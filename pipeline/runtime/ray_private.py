@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state, worker
+from ray._private import ray_constants, worker
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
 from cgnc.overrides import attribute_set
 
@@ -38,10 +39,24 @@ def forget_token() -> None:
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
-def node_groups() -> list[Any]:
-    """The kinds of node that the cluster's autoscaler may start."""
-    config = state.state.get_cluster_config()
-    return list(config.node_group_configs) if config else []
+def _cluster_status() -> Any:
+    return GetClusterStatusReply.FromString(worker.global_worker.gcs_client.get_cluster_status(timeout_s=30))
+
+
+def is_autoscaled() -> bool:
+    """Whether an autoscaler of version 2 runs the cluster. It gives each node the id of its machine."""
+    return any(node.instance_id for node in _cluster_status().cluster_resource_state.node_states)
+
+
+def is_placed(group: Any) -> bool:
+    """A placement group's own `wait` starts a process on its node."""
+    return ray.util.placement_group_table(group)["state"] == "CREATED"
+
+
+def is_refused(group: Any) -> bool:
+    """Whether the autoscaler has found that no nodes that it may start would hold this placement group."""
+    refused = _cluster_status().autoscaling_state.infeasible_gang_resource_requests
+    return any(request.details.startswith(group.id.hex()) for request in refused)
 
 
 def hand_on_each_block(context: ray.data.DataContext) -> None:

@@ -1,4 +1,4 @@
-"""Fit workers onto the cores and GPUs that a cluster has, or can scale up to."""
+"""Fit workers onto the cores and GPUs of some nodes."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,10 @@ class Workers:
     """For each worker, as is `gpus`."""
     gpus: float
 
+    def __str__(self) -> str:
+        gpu = "" if not self.gpus else " and a GPU" if self.gpus == 1 else f" and 1/{round(1 / self.gpus)} of a GPU"
+        return f"{self.count} worker{'s' * (self.count > 1)} with {self.cpus} core{'s' * (self.cpus > 1)}{gpu}"
+
 
 def fit(nodes: list[Node], wanted: int | None, most: int, share_gpus: bool = True) -> Workers:
     """`wanted` workers or else as many as suit the nodes, and at most `most`, each as large as then fits.
@@ -46,18 +50,3 @@ def fit(nodes: list[Node], wanted: int | None, most: int, share_gpus: bool = Tru
         f"{count} workers can never start: the cluster has room for {room(1)}, "
         f"with {sum(node.cpus for node in nodes)} cores and {gpus} GPUs. Ask for fewer."
     )
-
-
-def cluster_nodes() -> list[Node]:
-    """The nodes of the connected Ray: those that an autoscaler may start, or else those that are up."""
-    import ray
-
-    from pipeline.runtime import ray_private
-
-    groups, nodes = ray_private.node_groups(), ray.nodes()
-    shapes = [group.resources for group in groups for _ in range(max(group.max_count, 0))]
-    # A cluster started by hand lists each node as a group named after it, and may still list a dead one.
-    by_hand = {group.name for group in groups} & {f"node_{node['NodeID']}" for node in nodes}
-    if by_hand or not any(shape.get("CPU") for shape in shapes):
-        shapes = [node["Resources"] for node in nodes if node["Alive"]]
-    return [Node(int(shape.get("CPU", 0)), int(shape.get("GPU", 0))) for shape in shapes]

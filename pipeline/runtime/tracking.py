@@ -14,7 +14,7 @@ from cgnc.errors import JobError
 from pipeline.io import folders, storage
 from pipeline.io.console import console, say
 from pipeline.io.progress import Progress
-from pipeline.io.status import write_heartbeat
+from pipeline.io.status import heartbeat, write_heartbeat
 from schemas.manifest import JobState
 
 _HEARTBEAT_SECONDS = 5
@@ -70,6 +70,8 @@ def tracked(command: str, out: str, unit: str, pieces: int, verbose: bool) -> It
         with suppress(ray.exceptions.RayError):
             latest = ray.get(actor.read.remote(pieces), timeout=seconds)
             entries += progress.take_log()
+            for place in progress.take_announcements():
+                say(f"{command} runs as {place}.")
         log.extend(entries)
         has_news |= bool(entries)
         for entry in entries if verbose else ():
@@ -78,7 +80,7 @@ def tracked(command: str, out: str, unit: str, pieces: int, verbose: bool) -> It
     def record(state: JobState, detail: str) -> None:
         nonlocal has_news
         with suppress(Exception):  # The job's own writes will name a storage fault, and must not be hidden by this one.
-            write_heartbeat(out, command, state, latest[0], latest[1], detail)
+            write_heartbeat(out, heartbeat(command, state, latest[0], latest[1], detail))
             if has_news:
                 storage.publish(log_url, storage.redacted("\n".join(log) + "\n").encode(errors="backslashreplace"))
                 has_news = False

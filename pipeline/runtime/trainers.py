@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from cgnc.errors import JobError
+from cgnc.errors import InputError, JobError
 from pipeline.io import storage
 from pipeline.io.console import first_few, say
 from pipeline.io.progress import Progress
 from pipeline.runtime import connection, resources
+from pipeline.runtime.site import Site
 from pipeline.runtime.tracking import tracked
 from pipeline.sources.images import describe_unreadable
 
@@ -22,7 +23,7 @@ _MOST_FRUITLESS_STARTS = 3
 
 
 def run_tasks(
-    command: str, out: str, tasks: Sequence[AnyTask], wanted: int | None, share_batch: bool, verbose: bool
+    site: Site, command: str, out: str, tasks: Sequence[AnyTask], wanted: int | None, share_batch: bool, verbose: bool
 ) -> None:
     """With `share_batch`, all workers train each task together. Otherwise each takes tasks of its own.
 
@@ -33,7 +34,7 @@ def run_tasks(
     def fit(count: int) -> resources.Workers:
         # Ranks of one process group cannot share a GPU: NCCL refuses.
         most = wanted if share_batch and wanted else count
-        return resources.fit(resources.cluster_nodes(), wanted, most, share_gpus=not share_batch)
+        return site.fit(wanted, most, share_gpus=not share_batch)
 
     def state() -> dict[int, list[Any]]:
         """For each task that is left, the versions of its checkpoints."""
@@ -48,7 +49,8 @@ def run_tasks(
         while before and fruitless < _MOST_FRUITLESS_STARTS:
             # A shared batch waits for all its workers. Separate tasks are packed onto the nodes that are left.
             workers = workers if share_batch else fit(len(before))
-            cause = _launch([tasks[number] for number in before], workers, share_batch and workers.count > 1, progress)
+            left = [tasks[number] for number in before]
+            cause = _launch(site, left, workers, share_batch and workers.count > 1, progress)
             now = state()
             before, fruitless = now, fruitless + 1 if now == before else 0
         if reasons := progress.unreadable():
@@ -63,7 +65,7 @@ def run_tasks(
             )
 
 
-def _launch(tasks: list[AnyTask], workers: resources.Workers, is_group: bool, progress: Progress) -> str:
+def _launch(site: Site, tasks: list[AnyTask], workers: resources.Workers, is_group: bool, progress: Progress) -> str:
     """One start of Ray Train. Returns why it ended early, if it did."""
     from ray import cloudpickle
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
@@ -75,7 +77,13 @@ def _launch(tasks: list[AnyTask], workers: resources.Workers, is_group: bool, pr
 
         backend = TorchConfig()
     # The tasks stay pickled until a worker needs them, again so that the controller does not import torch.
-    config = {"tasks": cloudpickle.dumps(tasks), "workers": workers, "is_group": is_group, "progress": progress}
+    config = {
+        "tasks": cloudpickle.dumps(tasks),
+        "workers": workers,
+        "is_group": is_group,
+        "progress": progress,
+        "site": site,
+    }
     with tempfile.TemporaryDirectory(prefix="cgnc-train-") as scratch:
         trainer = DataParallelTrainer(
             _on_worker,
@@ -88,7 +96,7 @@ def _launch(tasks: list[AnyTask], workers: resources.Workers, is_group: bool, pr
             ),
             # The name is new each time: Ray would resume a known one without comparing configs.
             run_config=RunConfig(
-                name=uuid.uuid4().hex, storage_path=scratch, worker_runtime_env={"env_vars": connection.ALLOCATOR}
+                name=uuid.uuid4().hex, storage_path=scratch, worker_runtime_env={"env_vars": site.environment(workers)}
             ),
         )
         try:
@@ -111,8 +119,12 @@ def _on_worker(config: dict[str, Any]) -> None:
 
     tasks, workers, progress = cloudpickle.loads(config["tasks"]), config["workers"], config["progress"]
     rank = ray.train.get_context().get_world_rank()
-    torch.set_num_threads(workers.cpus)
-    if workers.gpus and torch.cuda.is_available():
+    try:
+        config["site"].settle(workers, progress)
+    except InputError as error:  # Another start would meet the same node.
+        progress.failures({task.name: str(error) for task in tasks})
+        raise
+    if workers.gpus and torch.cuda.device_count() > 1:  # The ranks on one node see each other's GPUs.
         from ray.train.torch import get_device
 
         torch.cuda.set_device(get_device())

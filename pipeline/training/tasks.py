@@ -1,7 +1,8 @@
 """A task is one network to train. `train` and `harden` make one, and `finetune` one for each class."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from cgnc.generators.generator import Generator
@@ -11,6 +12,9 @@ from pipeline.io import folders, storage
 from pipeline.io.hashing import short_hash
 from pipeline.models.checked import CheckedModel
 from pipeline.sources.discover import Shard, Split, roots
+from pipeline.sources.stream import Survey, survey
+
+Curve = list[dict[str, float | None]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,11 @@ class Setup:
     """What to tell the user about the photos."""
     judge: CheckedModel | None = None
     """Chooses among a task's trials."""
+
+    @cached_property
+    def survey(self) -> Survey:
+        """It refuses photos that cannot be trained on. The driver asks for it, and workers get it with the rest."""
+        return _shared_survey(tuple(self.shards), self.size, self.seed)
 
     @property
     def paths(self) -> list[str]:
@@ -66,10 +75,27 @@ class Task:
     """For the budget that is left after a recipe's `most_steps`."""
     metrics: str | None = None
     """Where to write the training curve as it grows."""
+    earlier: Curve = field(default_factory=list)
+    """The curve of the rounds that it goes on from."""
+
+    @property
+    def steps_before(self) -> int:
+        return int(self.earlier[-1]["step"] or 0) if self.earlier else 0
+
+    def whole_curve(self, own: Curve) -> Curve:
+        last = self.earlier[-1] if self.earlier else {}
+        spent = {key: before for key in ("step", "views", "seconds", "step_seconds") if (before := last.get(key))}
+        return self.earlier + [point | {key: (point[key] or 0) + spent[key] for key in spent} for point in own]
 
     @property
     def checkpoints(self) -> list[str]:
         return [trial.checkpoint for trial in self.trials]
+
+    @property
+    def can_join_team(self) -> bool:
+        """True for a class of `finetune`. With several views, one network fills a GPU by itself."""
+        recipe = self.trials[0].recipe
+        return not self.metrics and len(self.trials) == len(recipe.views) == 1 and recipe.loss != "distribution"
 
 
 @dataclass(frozen=True)
@@ -99,5 +125,19 @@ class HardeningTask:
     def metrics(self) -> str:
         return storage.join(self.out, folders.METRICS)
 
+    steps_before = 0
+
+    def whole_curve(self, own: Curve) -> Curve:
+        return own
+
 
 AnyTask = Task | HardeningTask
+
+
+def survey_photos(tasks: Sequence[AnyTask]) -> list[Survey]:
+    """On the driver, before Ray starts."""
+    return [task.setup.survey for task in tasks]
+
+
+_shared_survey = lru_cache(1)(lambda shards, size, seed: survey(list(shards), size, seed))
+"""`reproduce` has many setups on the same photos."""

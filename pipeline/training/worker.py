@@ -1,27 +1,32 @@
 """Train tasks on one worker, with checkpoints on storage."""
 
+import itertools
 import json
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 
 from cgnc.classifiers.classifier import Classifier
+from cgnc.devices import batch_size, best_device
 from cgnc.errors import InputError, JobError
 from cgnc.generators.generator import Generator
 from cgnc.training.hardening import Hardening
 from cgnc.training.loop import Training, success
 from cgnc.training.losses import Loss
 from cgnc.training.steps import Diverged, Loop
+from cgnc.training.team import Team
 from pipeline.dataset.layout import Dataset
 from pipeline.dataset.pairs import StoredPairs
 from pipeline.io import storage
 from pipeline.io.progress import Progress, log_error
 from pipeline.sources.labels import Labelling
-from pipeline.sources.stream import Photos, Position, photos_of_classes
+from pipeline.sources.stream import Photos, photos_of_classes
 from pipeline.training.tasks import AnyTask, HardeningTask, Setup, Task
 
 _CHECKPOINT_SHARE = 0.03
@@ -30,22 +35,53 @@ _CHECKPOINT_SHARE = 0.03
 
 def train_tasks(tasks: Sequence[AnyTask], progress: Progress, rank: int = 0, workers: int = 1) -> None:
     """`rank` and `workers` are those of the process group that shares each batch."""
-    trainer = None
-    for task in tasks:
-        if trainer is None or trainer.setup is not task.setup:
-            trainer = _Trainer(task.setup, progress, rank, workers)
-        try:
-            # In a group, every rank must take part even if another job has just finished the task.
-            if workers > 1 or not storage.exists(task.result):
-                trainer.finish(task) if isinstance(task, Task) else trainer.harden(task)
-        except Exception as error:
-            message = log_error(progress, error)
-            # A lost rank shows as an error in the others. That and a storage fault are worth another start.
-            is_bad_luck = storage.is_transient(error) or (workers > 1 and not isinstance(error, InputError | JobError))
-            if not is_bad_luck:
-                progress.failures({task.name: message})
-            if is_bad_luck or workers > 1:  # Ray then stops the other ranks, which would wait for this one.
-                raise
+    for setup, own in itertools.groupby(tasks, lambda task: task.setup):
+        trainer = _Trainer(setup, progress, rank, workers)
+        for team in itertools.batched(own, _team_size(tasks[0]) if workers == 1 else 1):
+            if len(team) > 1:
+                try:
+                    trainer.finish_together(team)
+                except Exception as error:  # They go on one by one, which finds the one that is at fault.
+                    log_error(progress, error)
+            for task in team:
+                _finish_alone(trainer, task)
+
+
+def _team_size(task: AnyTask) -> int:
+    """How many classes to fine-tune in one pass of the surrogates. On a CPU, one has enough images."""
+    if not isinstance(task, Task) or not task.can_join_team:
+        return 1
+    return max(1, batch_size(best_device(), task.setup.size**2, on_cpu=1) // task.trials[0].recipe.batch)
+
+
+def _finish_alone(trainer: _Trainer, task: AnyTask) -> None:
+    is_group = trainer.workers > 1
+    try:
+        # In a group, every rank must take part even if another job has just finished the task.
+        if is_group or not storage.exists(task.result):
+            trainer.finish(task) if isinstance(task, Task) else trainer.harden(task)
+    except Exception as error:
+        message = log_error(trainer.progress, error)
+        # A lost rank shows as an error in the others. That and a storage fault are worth another start.
+        is_bad_luck = storage.is_transient(error) or (is_group and not isinstance(error, InputError | JobError))
+        if not is_bad_luck:
+            trainer.progress.failures({task.name: message})
+        if is_bad_luck or is_group:  # Ray then stops the other ranks, which would wait for this one.
+            raise
+
+
+class _Member(NamedTuple):
+    """A loop with a checkpoint of its own."""
+
+    loop: Loop
+    task: AnyTask
+    trial: int
+
+
+def _resume(loop: Loop, checkpoint: str) -> None:
+    if storage.exists(checkpoint):
+        with storage.on_disk(checkpoint) as file:
+            loop.resume(file, storage.redacted(checkpoint))
 
 
 class _Trainer:
@@ -62,12 +98,29 @@ class _Trainer:
 
     @cached_property
     def photos(self) -> Photos:
-        return Photos(self.setup.shards, self.setup.size, self.setup.seed)
+        return Photos(self.setup.survey)
 
     def finish(self, task: Task) -> None:
-        trained = [self._train(task, number) for number in range(len(task.trials))]
-        if self.rank > 0:
-            return
+        trained = []
+        for trial in range(len(task.trials)):
+            self._run(training := self._training(task, trial), [_Member(training, task, trial)])
+            trained.append(training.generator)
+        if self.rank == 0:
+            self._publish(task, trained)
+
+    def finish_together(self, tasks: Sequence[AnyTask]) -> None:
+        """Those whose checkpoints are at the same step form a team."""
+        teams: dict[object, list[tuple[Training, Task]]] = defaultdict(list)
+        for task in tasks:
+            if isinstance(task, Task) and not storage.exists(task.result):
+                training = self._training(task, 0)
+                teams[training.state.step, task.steps_before, task.budget].append((training, task))
+        for team in teams.values():
+            self._run(Team([training for training, _ in team]), [_Member(*one, 0) for one in team])
+            for training, task in team:
+                self._publish(task, [training.generator])
+
+    def _publish(self, task: Task, trained: list[Generator]) -> None:
         best, choice = 0, {}
         if self.judge and self.photos.held_out is not None:
             scores = [success(generator, self.photos.held_out, self.judge) for generator in trained]
@@ -75,7 +128,9 @@ class _Trainer:
             best, choice = scores.index(max(scores)), {"auto": {"judge": self.judge.name, "success": by_ratio}}
         generator = trained[best]
         recipe = generator.description.recipe | choice | asdict(task.budget) | asdict(task.trials[best].recipe)
-        generator.description = replace(generator.description, recipe=recipe)
+        generator.description = replace(
+            generator.description, recipe=recipe, history=task.whole_curve(generator.description.history)
+        )
         # A dataset may already be made of another job's result, so that is never replaced.
         storage.publish(task.result, generator.to_bytes(), replace=False)
         for checkpoint in task.checkpoints:
@@ -88,47 +143,50 @@ class _Trainer:
         hardening = Hardening(
             model, task.rival(), task.recipe, task.budget, others, pairs, seed, self.rank, self.workers
         )
-        self._run(hardening, task, 0)
+        _resume(hardening, task.checkpoints[0])
+        self._run(hardening, [_Member(hardening, task, 0)])
         if self.rank == 0:
             storage.publish(task.result, safetensors.torch.save(hardening.weights()), replace=False)
             storage.remove(task.checkpoints[0])
 
-    def _train(self, task: Task, trial: int) -> Generator:
-        """One trial, from its checkpoint if it has one."""
-        recipe, generator, setup = task.trials[trial].recipe, task.start(), self.setup
+    def _training(self, task: Task, trial: int) -> Training:
+        """From its checkpoint, if it has one."""
+        recipe, generator, seed = task.trials[trial].recipe, task.start(), self.setup.seed + task.steps_before
         loss = self._distribution_loss(generator) if recipe.loss == "distribution" else None
         training = Training(
-            generator, self.surrogates, recipe, task.budget, setup.seed, self.rank, self.workers, loss, task.later
+            generator, self.surrogates, recipe, task.budget, seed, self.rank, self.workers, loss, task.later
         )
-        self._run(training, task, trial)
-        return generator
+        _resume(training, task.checkpoints[trial])
+        return training
 
-    def _run(self, training: Loop, task: AnyTask, trial: int) -> None:
-        checkpoint, setup = task.checkpoints[trial], self.setup
-        if storage.exists(checkpoint):
-            with storage.on_disk(checkpoint) as file:
-                training.resume(file, storage.redacted(checkpoint))
-        start = Position(*(training.state.data or ()))
-        batches = self.photos.batches(training.batch, training.rows, start, torch.get_num_threads())
-        next_save, points, unreadable = time.monotonic() + setup.checkpoint_seconds, len(training.state.history), 0
+    def _run(self, loop: Loop, members: list[_Member]) -> None:
+        """`loop` is the only member's own, or their team's."""
+        (_, task, trial), pause = members[0], self.setup.checkpoint_seconds
+        batches = self.photos.batches(
+            loop.batch, loop.rows, task.steps_before + loop.state.step, torch.get_num_threads()
+        )
+        next_save, points, unreadable = time.monotonic() + pause, len(loop.state.history), 0
         try:
-            for state in training.run(batches, self.photos.held_out):
+            for state in loop.run(batches, self.photos.held_out):
                 if len(self.photos.unreadable) > unreadable:
                     unreadable = len(self.photos.unreadable)
                     self.progress.unreadable(self.photos.unreadable.copy())
                 if self.rank > 0:
                     continue
-                line = f"{task.name}: {training.views_seen / state.seconds:.0f} views a second, loss {state.loss:.2f}"
-                line += training.remarks()
-                self.progress.update(task.name, (trial + state.progress) / len(task.checkpoints), line)
+                speed = len(members) * loop.views_seen / state.seconds
+                line = f"{task.name}: {speed:.0f} views a second, loss {state.loss:.2f}{loop.remarks()}"
+                self.progress.update(task.name, len(members) * (trial + state.progress) / len(task.checkpoints), line)
                 if task.metrics and len(state.history) > points:
                     points = len(state.history)
-                    storage.publish(task.metrics, "".join(f"{json.dumps(point)}\n" for point in state.history).encode())
+                    lines = (f"{json.dumps(point)}\n" for point in task.whole_curve(state.history))
+                    storage.publish(task.metrics, "".join(lines).encode())
                 if (began := time.monotonic()) >= next_save and state.progress < 1:
-                    with storage.drafted(checkpoint) as draft:
-                        training.checkpoint(draft)
-                    next_save = began + max(setup.checkpoint_seconds, (time.monotonic() - began) / _CHECKPOINT_SHARE)
+                    for one in members:
+                        with storage.drafted(one.task.checkpoints[one.trial]) as draft:
+                            one.loop.checkpoint(draft)
+                    next_save = began + max(pause, (time.monotonic() - began) / _CHECKPOINT_SHARE)
         except Diverged as error:
+            checkpoint = task.checkpoints[trial]
             kept = f" The last good checkpoint is {storage.redacted(checkpoint)}." if storage.exists(checkpoint) else ""
             raise Diverged(f"{error}{kept} Lower the recipe's learning_rate, under another --out.") from error
 

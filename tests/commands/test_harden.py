@@ -108,7 +108,7 @@ def test_a_resumed_hardening_is_the_unbroken_one(name, monkeypatch, tmp_path):
         Hardening(Classifier(ModelSpec(name, size=32)), fresh("fast"), HardeningRecipe(batch=2), Budget(steps=10))
         for _ in range(2)
     )
-    before, photos = unbroken.weights(), itertools.repeat((batch(2, 36), None))
+    before, photos = unbroken.weights(), itertools.repeat(batch(2, 36))
     for state in unbroken.run(photos):
         if state.step == 6:
             unbroken.checkpoint(tmp_path / "6")
@@ -136,7 +136,7 @@ def test_the_new_weights_fit_the_users_own_model_and_its_model_file(kind, tmp_pa
     (checked,) = check_surrogates([str(name)], Demands())
     model, rival = checked.load_untuned(), random_generator(32, targets=(0, 1))
     hardening = Hardening(model, rival, HardeningRecipe(batch=2), Budget(steps=3))
-    list(hardening.run(itertools.repeat((batch(2, 36), None))))
+    list(hardening.run(itertools.repeat(batch(2, 36))))
     network.load_state_dict(hardening.weights())
     safetensors.torch.save_file(hardening.weights(), tmp_path / "new.safetensors")
     file = write(tmp_path / "new.toml", model_file(checked, "new", "new.safetensors"))

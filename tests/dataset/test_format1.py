@@ -9,7 +9,7 @@ import torch
 import cgnc
 import pipeline
 from tests.in_process import without_ray
-from tests.support import RESNET, ROOT, contents, pixels, table, write_shards
+from tests.support import RESNET, ROOT, contents, encoded, photo, pixels, table, write, write_shards
 
 GENERATORS = {
     "fast-dae7e8c85a": "train/generator.safetensors",
@@ -89,6 +89,19 @@ def test_a_dataset_of_one_folder_extends_under_another_root(run, folders, data):
         options = {"generator": run / "train", "victims": "none"}
         assert pipeline.generate([folders / one for one in data], folders / "monday", **options)["sources"] == 4
     assert pipeline.verify(folders / "monday") == []
+
+
+def test_it_grows_by_a_photo_in_a_folder_that_it_read_and_by_an_eps(in_process, run, folders, capsys):
+    stored = {path: path.read_bytes() for path in folders.glob("monday/*/*.parquet")}
+    photos, options = folders / "photos/mon", {"generator": run / "train", "victims": "none"}
+    first = min(photos.iterdir())
+    write(photos / "!sorts first.png", encoded(photo(9)))
+    counts = pipeline.generate(photos, folders / "monday", eps="8,16", **options)
+    assert (counts["sources"], counts["samples"]) == (3, 3 * 2 * 2) and pipeline.verify(folders / "monday") == []
+    assert all(path.read_bytes() == content for path, content in stored.items())
+    first.unlink()
+    assert pipeline.generate(photos, folders / "monday", **options) == counts
+    assert f"{first} is no longer there" in capsys.readouterr().err
 
 
 def test_evaluate_does_not_call_a_dataset_complete_that_lacks_a_broken_shard(folders):

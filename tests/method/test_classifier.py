@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from cgnc.classes import Classes, imagenet
-from cgnc.classifiers.classifier import OUTSIDE, Classifier
+from cgnc.classifiers.class_map import OUTSIDE
+from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.defences import defend
 from cgnc.classifiers.folding import fold_batch_norm
 from cgnc.classifiers.loading import ModelSpec

@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from cgnc.classes import imagenet
-from cgnc.classifiers.classifier import OUTSIDE
+from cgnc.classifiers.class_map import OUTSIDE
 from cgnc.classifiers.detector import open_model, vanished
 from cgnc.classifiers.loading import ModelSpec
 from cgnc.errors import InputError, extra

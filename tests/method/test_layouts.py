@@ -45,6 +45,6 @@ def test_with_no_turn_zoom_or_shift_a_layout_is_the_repeated_tile_or_its_mirror_
         monkeypatch.setattr(layouts, name, 0)
     tile, places = torch.rand(8 * layouts.FINER, 8 * layouts.FINER, 3), torch.arange(20, dtype=torch.int32)
     plain = tile[:: layouts.FINER, :: layouts.FINER][places % 8]
-    laid = [layouts.laid_out(tile, str(seed), places[:, None], places, 4) for seed in range(8)]
+    laid = layouts.laid_out([tile] * 8, "01234567", places[:, None], places, 4)
     kinds = {(torch.equal(one, plain[:, places % 8]), torch.equal(one, plain[:, -places % 8])) for one in laid}
     assert kinds == {(True, False), (False, True)}

@@ -140,7 +140,7 @@ def trains(surrogate, size):
         generator.hash,
         Training(generator, [surrogate.tuned(True)], replace(recipe, batch=1), Budget(steps=1)),
     )
-    list(run.run(iter([(batch(1, size), None)])))
+    list(run.run(iter([batch(1, size)])))
     return generator.hash != before
 
 

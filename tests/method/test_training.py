@@ -26,6 +26,7 @@ from cgnc.training.masks import patch_mask
 from cgnc.training.recipe import PRESETS, Budget, Difficulty
 from cgnc.training.softening import SoftReLUs
 from cgnc.training.steps import Diverged
+from cgnc.training.team import Team
 from tests.support import RESNET, batch
 from tests.untrained import fresh, random_generator
 
@@ -36,7 +37,7 @@ def surrogate():
 
 
 def stream(count, size=32):
-    return itertools.repeat((batch(count, size), None))
+    return itertools.repeat(batch(count, size))
 
 
 @given(st.sampled_from([64, 224, 299]), st.floats(0, 0.99))
@@ -90,7 +91,7 @@ def test_every_preset_lowers_its_objective_and_saves(name, surrogate):
     own = DistributionLoss([surrogate], {426: batch(5, 32)[4:]}, 32) if recipe.loss == "distribution" else None
     run = Training(generator, [surrogate], recipe, Budget(steps=12), loss=own)
     # One photo throughout, so that the loss does not depend on which photo draws which target.
-    list(run.run(itertools.repeat((batch(1, 32).repeat(4, 1, 1, 1), None))))
+    list(run.run(itertools.repeat(batch(1, 32).repeat(4, 1, 1, 1))))
     losses = [point["loss"] for point in generator.description.history]
     assert sum(losses[-3:]) < sum(losses[:3])
     loaded = Generator.from_bytes(generator.to_bytes(), name)
@@ -304,7 +305,7 @@ def train_plainly(rank, workers):
         patch("torch.randint", lambda high, shape: torch.zeros(shape, dtype=torch.long)),
         patch.object(loop, "autocast", nullcontext),
     ):
-        list(run.run(iter([(batch(3, 32)[run.rows], None)])))
+        list(run.run(iter([batch(3, 32)[run.rows]])))
     return run.generator
 
 
@@ -315,3 +316,24 @@ def test_two_ranks_take_the_step_of_one_and_hold_the_same_weights(tmp_path, monk
     alone = train_plainly(0, 1).network.bank.entries
     assert first.hash == second.hash and alone.abs().mean() > 0.05
     assert torch.isclose(first.network.bank.entries, alone, atol=0.01).float().mean() > 0.99
+
+
+def test_classes_that_share_the_surrogates_passes_learn_what_they_would_alone(surrogate, monkeypatch):
+    monkeypatch.setattr("cgnc.training.loop.autocast", lambda _: nullcontext())
+    exact, recipe = Classifier(surrogate.spec).tuned(low_precision=False), replace(PRESETS["fast"].finetune, batch=2)
+
+    def trainings():
+        children = (random_generator().child(imagenet().target(target)) for target in (150, 426))
+        return [Training(child, [exact], recipe, Budget(steps=2)) for child in children]
+
+    alone, together, untrained = trainings(), trainings(), trainings()
+    for one in alone:
+        list(one.run(stream(2)))
+    sizes = []
+    with exact.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+        list(Team(together).run(stream(2)))
+    assert sizes == [4, 4]
+    for runs in zip(alone, together, untrained):
+        first, second, start = (one.network.bank.entries.flatten() for one in runs)
+        assert torch.cosine_similarity(first - start, second - start, 0) > 0.99
+        assert runs[1].generator.description.history[-1]["step"] == 2

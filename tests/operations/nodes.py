@@ -1,5 +1,6 @@
-"""A Ray head, two workers and an S3 server, in network namespaces that reach nothing else."""
+"""Ray clusters with an S3 server, in network namespaces that reach nothing else."""
 
+import json
 import os
 import pickle
 import secrets
@@ -10,12 +11,18 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+from ray.autoscaler._private.fake_multi_node.node_provider import (
+    FAKE_HEAD_NODE_ID,
+    FAKE_HEAD_NODE_TYPE,
+    FakeMultiNodeProvider,
+)
 
 from tests import s3
 from tests.support import ROOT, wait_for, write
 
 HEAD = "10.213.0.1"
 RAY = str(Path(sys.executable).with_name("ray"))
+_COMMAND_LISTS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 
 
 def _ip(*arguments):
@@ -46,6 +53,11 @@ class Cluster(ExitStack):
         }
 
     def start(self):
+        self._start_network()
+        self._start_nodes()
+        self.call("storage.retrying(storage.locate('s3://bucket')[0].mkdir)('bucket')")
+
+    def _start_network(self):
         self.private.mkdir()
         self.env["RAY_TMPDIR"] = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         head = self.spaces[0]
@@ -60,6 +72,8 @@ class Cluster(ExitStack):
                 _ip("-n", head, "link", "set", f"to{number}", "master", "eth0", "up")
             _ip("-n", space, "address", "add", f"10.213.0.{number + 1}/24", "dev", "eth0")
             _ip("-n", space, "link", "set", "eth0", "up")
+
+    def _start_nodes(self):
         self._spawn("s3", [*self.on_head, *s3.server_command(self.folder, HEAD, 8333)])
         self._spawn(
             0, [*self.on_head, *self._node(0), "--head", "--port=6379", "--num-cpus=0", "--disable-usage-stats"]
@@ -70,10 +84,11 @@ class Cluster(ExitStack):
             own_disk = ["sh", "-c", mounts, self.private]
             join = [*self._node(number), f"--address={HEAD}:6379", "--num-cpus=1"]
             self._spawn(number, ["ip", "netns", "exec", self.spaces[number], *own_disk, *join])
-        wait_for(
-            lambda: all("Ray runtime started" in (self.folder / f"{number}.log").read_text() for number in range(3))
-        )
-        self.call("storage.retrying(storage.locate('s3://bucket')[0].mkdir)('bucket')")
+        self._wait_for_nodes(3)
+
+    def _wait_for_nodes(self, count):
+        logs = [self.folder / f"{number}.log" for number in range(count)]
+        wait_for(lambda: all("Ray runtime started" in log.read_text() for log in logs))
 
     def call(self, expression):
         """Evaluate on the head, where the S3 server can be reached."""
@@ -101,8 +116,57 @@ class Cluster(ExitStack):
             f"--object-store-memory={200 << 20}",
         ]
 
-    def _spawn(self, name, command):
+    def _spawn(self, name, command, cwd=None, env=None):
         with (self.folder / f"{name}.log").open("w") as log:
-            environment = os.environ | self.env | {"PYTHONUNBUFFERED": "1"}
-            self.processes[name] = psutil.Popen(command, env=environment, cwd=self.folder, stdout=log, stderr=log)
+            environment = os.environ | (env or self.env) | {"PYTHONUNBUFFERED": "1"}
+            self.processes[name] = psutil.Popen(
+                command, env=environment, cwd=cwd or self.folder, stdout=log, stderr=log
+            )
         self.callback(self.kill, name)
+
+
+class ScalingCluster(Cluster):
+    """A head with no cores, whose real autoscaler starts nodes beside it. `groups` has each kind's resources.
+
+    Ray's own AutoscalingCluster does the same, but it ends every Ray on the machine first.
+    """
+
+    def __init__(self, folder, groups, most):
+        super().__init__(folder)
+        self.groups, self.most = groups, most
+
+    def _start_nodes(self):
+        self._spawn("s3", [*self.on_head, *s3.server_command(self.folder, HEAD, 8333)])
+        # The nodes' keys are those of a proxy that lets them into one prefix alone.
+        self._spawn("proxy", [*self.on_head, sys.executable, "-m", "tests.s3", HEAD, "8333", "8334", "team/"], ROOT)
+        self.limited = self.env | {"AWS_ENDPOINT_URL": "http://127.0.0.1:8334"}
+        kinds = {
+            name: {"resources": own | {"object_store_memory": 200 << 20}, "node_config": {}, "max_workers": self.most}
+            for name, own in self.groups.items()
+        }
+        config = {
+            "cluster_name": "test",
+            # By its own name, this provider wants a file of defaults that Ray's wheel lacks.
+            "provider": {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+            | {"head_node_id": FAKE_HEAD_NODE_ID, "gcs_address": f"{HEAD}:6379"}
+            | dict.fromkeys(["launch_multiple", "use_node_id_as_ip", "disable_node_updaters"], True)
+            | {"disable_launch_config_check": True},
+            "available_node_types": kinds
+            | {FAKE_HEAD_NODE_TYPE: {"resources": {}, "node_config": {}, "max_workers": 0}},
+            "head_node_type": FAKE_HEAD_NODE_TYPE,
+            "max_workers": self.most * len(kinds),
+            "idle_timeout_minutes": 10,
+            "upscaling_speed": 1.0,
+            "auth": {},
+            "docker": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
+        } | {f"{kind}_commands": [] for kind in _COMMAND_LISTS}
+        file = write(self.folder / "scaling.yaml", json.dumps(config))
+        own = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
+        own |= dict.fromkeys(["RAY_enable_autoscaler_v2", "RAY_FAKE_CLUSTER", "AUTOSCALER_UPDATE_INTERVAL_S"], "1")
+        options = ["--head", "--port=6379", "--num-cpus=0", "--disable-usage-stats", "--include-dashboard=false"]
+        self._spawn(
+            0, [*self.on_head, *self._node(0), *options, f"--autoscaling-config={file}"], env=self.limited | own
+        )
+        self._wait_for_nodes(1)

@@ -1,3 +1,6 @@
+"""Ray is told that it has GPUs, so that scheduling is a GPU node's, whatever the hardware."""
+
+import os
 import subprocess
 import sys
 
@@ -5,40 +8,66 @@ import pytest
 
 from tests.support import ROOT, table, write
 
-# The embedded Ray, told that it has a GPU. Scheduling is then a GPU node's, whatever the hardware.
 SCRIPT = """
-import functools, os, sys
-from pipeline import generate
+import os, sys
+import pipeline
 from pipeline.runtime import connection
 os.environ.update(connection._ONE_MACHINE)
 import ray
-ray.init = functools.partial(ray.init, num_gpus=1)
-generate(sys.argv[1], sys.argv[2], generator=sys.argv[3], victims=sys.argv[4], workers=2)
-"""
-# It notes what each actor was given, and holds the first until the second is there.
-VICTIM = """
-import os, pathlib, time, ray
 
-def victim():
+def pretend():
+    from pipeline.runtime import site
+    site.require_cuda = lambda: None
+
+connection._gpus, init = lambda: 1, ray.init
+ray.init = lambda runtime_env, **rest: init(runtime_env=runtime_env | {"worker_process_setup_hook": pretend}, **rest)
+data, out, parent, spy = sys.argv[1:]
+with connection.Connection(None):
+    pipeline.finetune(data, f"{out}/tuned", generator=parent, surrogates=f"{spy}:surrogate", steps=1, parallel=2)
+    pipeline.generate(data, f"{out}/set", generator=parent, victims=f"{spy}:victim", workers=2, unit_samples=6)
+    pipeline.evaluate(f"{out}/set", victims=f"{spy}:other", device="cpu")
+"""
+# Each notes which GPUs its worker sees. The victim holds the first worker until the second is there.
+SPY = """
+import os, pathlib, time, timm
+
+def note(stage):
     if "RAY_JOB_ID" in os.environ:
-        here, share = pathlib.Path(__file__).parent, ray.get_runtime_context().get_assigned_resources()["GPU"]
-        (here / f"{os.getpid()}.actor").write_text(f"{share} of GPU {os.environ['CUDA_VISIBLE_DEVICES']}")
-        deadline = time.monotonic() + 60
-        while len(list(here.glob("*.actor"))) < 2 and time.monotonic() < deadline:
-            time.sleep(0.1)
+        pathlib.Path(__file__).with_name(f"{os.getpid()}.{stage}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        return True
+
+def surrogate():
+    note("finetune")
+    return timm.create_model("resnet18.tv_in1k", pretrained=True)
+
+def victim(stage="generate"):
+    deadline = time.monotonic() + 60 * (stage == "generate")
+    while note(stage) and len(list(pathlib.Path(__file__).parent.glob("*.generate"))) < 2 and time.monotonic() < deadline:
+        time.sleep(0.1)
     predict = lambda images: [0] * len(images)
     predict.class_names = "imagenet"
     return predict
+
+def other():
+    return victim("evaluate")
 """
 
 
 @pytest.mark.slow
-def test_two_actors_share_one_logical_gpu(inputs, tmp_path):
-    victim = f"{write(tmp_path / 'spy.py', VICTIM)}:victim"
-    arguments = [inputs / "shards", tmp_path / "out", inputs / "child.safetensors", victim]
+def test_workers_share_the_gpu_that_the_user_allows_and_device_cpu_hides_it(inputs, tmp_path):
+    arguments = [inputs / "shards", tmp_path, inputs / "parent.safetensors", write(tmp_path / "spy.py", SPY)]
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=200
+        [sys.executable, "-c", SCRIPT, *arguments],
+        cwd=ROOT,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "5"},
+        capture_output=True,
+        text=True,
+        timeout=400,
     )
     assert done.returncode == 0, done.stderr
-    assert [path.read_text() for path in tmp_path.glob("*.actor")] == ["0.5 of GPU 0"] * 2
-    assert len(table(tmp_path / "out", "transfers")) == 10
+    seen = [
+        [path.read_text() for path in tmp_path.glob(f"*.{stage}")] for stage in ("finetune", "generate", "evaluate")
+    ]
+    assert seen == [["5", "5"], ["5", "5"], [""]]
+    assert "generate runs as 2 workers with 1 core and 1/2 of a GPU" in done.stderr
+    assert len(table(tmp_path / "set", "transfers")) == 2 * len(table(tmp_path / "set", "samples")) > 0

@@ -1,6 +1,9 @@
 import re
 
+import botocore.session
+import kubernetes_validate
 import yaml
+from botocore.validate import validate_parameters
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import fillout_defaults, validate_config
 
@@ -33,3 +36,18 @@ def test_the_image_copies_every_package():
         for name in line.split()
     }
     assert copied >= {"cgnc", "schemas", "pipeline", "jobs"} and all((ROOT / name).exists() for name in copied)
+
+
+def test_the_manifests_have_a_token_a_driver_and_gpus_in_view():
+    spec = yaml.safe_load((FOLDER / "kuberay.yaml").read_text())["spec"]
+    assert (spec["authOptions"], spec["autoscalerOptions"]["version"]) == ({"mode": "token"}, "v2")
+    assert "NVIDIA_VISIBLE_DEVICES=all" in (FOLDER / "Dockerfile").read_text()
+    for group in [spec["headGroupSpec"], *spec["workerGroupSpecs"]]:
+        kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod"} | group["template"], "1.34", strict=True)
+        (container,) = group["template"]["spec"]["containers"]
+        is_hidden = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container.get("env", ())
+        assert is_hidden != ("nvidia.com/gpu" in container["resources"]["limits"])
+    launch = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
+    for group in yaml.safe_load((FOLDER / "ray-up.yaml").read_text())["available_node_types"].values():
+        validate_parameters(group["node_config"] | {"MinCount": 1, "MaxCount": 1}, launch)
+        assert "nvidia-driver" in group["node_config"]["ImageId"]

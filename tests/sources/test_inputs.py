@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
 import pipeline
 from cgnc.classes import Classes, imagenet
@@ -357,7 +356,7 @@ def test_pack_keeps_bytes_and_labels_and_refuses_other_settings(place):
 def test_training_names_the_photos_that_it_cannot_read_and_refuses_many(tmp_path):
     def photos(bad):
         write(tmp_path / "a.tar", tar_bytes(MEMBERS | {f"bad{number}.jpg": b"<html>" for number in range(bad)}))
-        return stream.Photos(discover(tmp_path, None).shards, 16, seed=0)
+        return stream.survey(discover(tmp_path, None).shards, 16, seed=0)
 
     assert list(photos(1).unreadable) == ["bad0 in a.tar"]
     with pytest.raises(InputError, match=r"5 of the first 9 training images cannot be read:\n  bad0 in a\.tar: not an"):
@@ -377,23 +376,3 @@ def test_a_split_puts_each_photo_on_one_side(tmp_path_factory, counts, packed):
     )
     assert train and held_out and train | held_out == whole and not train & held_out
     assert packed or abs(len(held_out) - len(whole) / 5) < 1
-
-
-def test_the_training_stream_ignores_workers_resumes_and_never_shows_held_out_photos(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "SHARDS_AT_ONCE", 2)
-    for shard in range(3):
-        shades = {f"{n}.png": encoded(Image.new("L", (16, 16), 10 * shard + n)) for n in range(10)}
-        write(tmp_path / f"{shard}.tar", tar_bytes(shades | {"bad.png": b"x"}))
-
-    def take(rows, start, count):
-        photos = stream.Photos(discover(tmp_path, None).shards, 16, seed=0)
-        taken = [pair for _, pair in zip(range(count), photos.batches(4, rows, start, 2))]
-        return (
-            [images[:, 0, 0, 0].tolist() for images, _ in taken],
-            [at for _, at in taken],
-            photos.held_out[:, 0, 0, 0].tolist(),
-        )
-
-    whole, positions, held_out = take(slice(4), stream.Position(), 20)
-    assert held_out and sorted({shade for shades in whole for shade in shades} ^ set(held_out)) == list(range(30))
-    assert take(slice(2, 4), positions[8], 11)[0] == [shades[2:] for shades in whole[9:]]
