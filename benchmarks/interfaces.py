@@ -30,6 +30,7 @@ def calls(data, out, tiny):
         "evaluate": ([dataset], {"victims": tiny}),
         "audit": ([tiny], {"data": data, "out": out / "audit", "generator": out / "train", "eps": 16}),
         "harden": ([tiny], {"data": data, "out": out / "harden", **testing}),
+        "doctor": ([], {"surrogate": tiny}),
         "describe": ([out / "train"], {}),
         "stats": ([dataset], {}),
         "sql": ([dataset, "SELECT target, avg(psnr) FROM samples GROUP BY ALL"], {}),

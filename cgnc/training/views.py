@@ -1,14 +1,13 @@
 """What training makes of each photo, and how the surrogate gets to see the result."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.transforms import v2
 
 from cgnc.classifiers.classifier import Classifier
 from cgnc.devices import upload
@@ -39,7 +38,8 @@ class View:
 
 
 def centre(photos: Tensor, size: int) -> Tensor:
-    return v2.functional.center_crop(photos, [size, size])
+    top, left = (round((side - size) / 2) for side in photos.shape[-2:])
+    return photos[..., top : top + size, left : left + size]
 
 
 def draw(
@@ -65,7 +65,9 @@ def draw(
             yield _windows(photos, size, recipe, difficulty.distortion, whole, zoom_draw)
 
 
-def _jitter(size: int) -> v2.Compose:
+def _jitter(size: int) -> Callable[[Tensor], Tensor]:
+    from torchvision.transforms import v2  # Seconds to import.
+
     colours = v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8)
     return v2.Compose([v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), colours, v2.RandomGrayscale(0.2)])
 

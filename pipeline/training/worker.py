@@ -6,8 +6,8 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -25,6 +25,7 @@ from pipeline.dataset.layout import Dataset
 from pipeline.dataset.pairs import StoredPairs
 from pipeline.io import storage
 from pipeline.io.progress import Progress, log_error
+from pipeline.models.checked import CheckedModel
 from pipeline.sources.labels import Labelling
 from pipeline.sources.stream import Photos, photos_of_classes
 from pipeline.training.tasks import AnyTask, HardeningTask, Setup, Task
@@ -70,6 +71,19 @@ def _finish_alone(trainer: _Trainer, task: AnyTask) -> None:
             raise
 
 
+class _LoadedOnUse(Sequence[Classifier]):
+    """The first stage takes only the first surrogate, and a short run has no second stage."""
+
+    def __init__(self, models: list[CheckedModel]) -> None:
+        self._loaders = [cache(model.load) for model in models]
+
+    def __len__(self) -> int:
+        return len(self._loaders)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._loaders[number]()
+
+
 class _Member(NamedTuple):
     """A loop with a checkpoint of its own."""
 
@@ -89,8 +103,8 @@ class _Trainer:
         self.setup, self.progress, self.rank, self.workers = setup, progress, rank, workers
 
     @cached_property
-    def surrogates(self) -> list[Classifier]:
-        return [model.load() for model in self.setup.surrogates]
+    def surrogates(self) -> Sequence[Classifier]:
+        return _LoadedOnUse(self.setup.surrogates)
 
     @cached_property
     def judge(self) -> Classifier | None:

@@ -1,7 +1,5 @@
 """bf16 first and fp32 for close calls. A CPU without bf16 emulates it, slowly, with the same rounding."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 
@@ -14,10 +12,9 @@ from tests.support import RESNET, batch, table, write, write_shards
 
 
 @pytest.fixture(autouse=True)
-def with_bf16():
-    with patch("cgnc.classifiers.classifier.best_dtype", lambda _: torch.bfloat16):
-        with patch.object(close_calls, "hardware_gains", lambda: True):
-            yield
+def with_bf16(monkeypatch):
+    monkeypatch.setattr("cgnc.classifiers.classifier.best_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr(close_calls, "hardware_gains", lambda: True)
 
 
 def test_the_predictions_are_fp32s_where_bf16_alone_changes_some():

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from cgnc.classes import imagenet
 from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.loading import ModelSpec
+from cgnc.generators.fast import TileBank
 from cgnc.training.loop import Training
 from cgnc.training.recipe import PRESETS, Budget
 from cgnc.training.team import Team
@@ -49,7 +50,8 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(surrogate, name):
         assert {loop.step(batch(2, 32)).device for loop in (training, team)} == {META}
 
 
-def test_drawing_keeps_to_its_device():
+def test_drawing_keeps_to_its_device(monkeypatch):
+    monkeypatch.setattr(TileBank, "placed", TileBank.forward)  # It reads where a tile lies, once for each.
     network = fresh("fast").to(META).network.frozen()
     with OneDevice(), torch.no_grad():
         prepared = network.prepare(torch.empty(2, 3, 32, 32, device=META))

@@ -31,9 +31,11 @@ with connection.Connection(None):
 SPY = """
 import os, pathlib, time, timm
 
+HERE = pathlib.Path(__file__).parent
+
 def note(stage):
     if "RAY_JOB_ID" in os.environ:
-        pathlib.Path(__file__).with_name(f"{os.getpid()}.{stage}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        (HERE / f"{os.getpid()}.{stage}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
         return True
 
 def surrogate():
@@ -42,7 +44,7 @@ def surrogate():
 
 def victim(stage="generate"):
     deadline = time.monotonic() + 60 * (stage == "generate")
-    while note(stage) and len(list(pathlib.Path(__file__).parent.glob("*.generate"))) < 2 and time.monotonic() < deadline:
+    while note(stage) and len(list(HERE.glob("*.generate"))) < 2 and time.monotonic() < deadline:
         time.sleep(0.1)
     predict = lambda images: [0] * len(images)
     predict.class_names = "imagenet"

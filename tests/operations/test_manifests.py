@@ -43,7 +43,7 @@ def test_the_manifests_have_a_token_a_driver_and_gpus_in_view():
     assert (spec["authOptions"], spec["autoscalerOptions"]["version"]) == ({"mode": "token"}, "v2")
     assert "NVIDIA_VISIBLE_DEVICES=all" in (FOLDER / "Dockerfile").read_text()
     for group in [spec["headGroupSpec"], *spec["workerGroupSpecs"]]:
-        kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod"} | group["template"], "1.34", strict=True)
+        kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod"} | group["template"], "1.37", strict=True)
         (container,) = group["template"]["spec"]["containers"]
         is_hidden = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container.get("env", ())
         assert is_hidden != ("nvidia.com/gpu" in container["resources"]["limits"])
