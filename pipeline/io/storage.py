@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -72,6 +73,10 @@ def locate(url: str, **options: Any) -> tuple[fsspec.AbstractFileSystem, str]:
         return LocalFileSystem(), url
     try:
         # Other workers write too, so a cached listing would be wrong.
+        if url.startswith("s3://"):
+            from pipeline.io.s3 import S3  # Slow to import.
+
+            return S3(use_listings_cache=False, **options), S3._strip_protocol(url)
         return fsspec.url_to_fs(url, use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:
         raise InputError(f"{redacted(url)} cannot be opened: {error}") from error
@@ -89,39 +94,12 @@ def info(url: str) -> dict[str, Any] | None:
         return fs.info(path)
     except FileNotFoundError, NotADirectoryError:
         return None
-    except PermissionError:
-        if _is_on_s3(url) and entries(url):
-            return {"name": path, "type": "directory", "size": 0}
-        if _is_missing_on_s3(url):
-            return None
-        raise
-
-
-def _is_on_s3(url: str) -> bool:
-    return url.startswith("s3://")
-
-
-def _is_missing_on_s3(url: str) -> bool:
-    """To keys that are limited to a prefix, S3 answers "forbidden" for a missing file too. A listing tells which."""
-    if not _is_on_s3(url):
-        return False
-    fs, path = locate(url)
-    folder, _, name = path.rpartition("/")
-    try:
-        return path not in fs.find(folder, prefix=name)
-    except PermissionError:
-        return not entries(url)  # The prefix itself, with nothing in it yet.
 
 
 @retrying
 def read(url: str) -> bytes:
     fs, path = locate(url)
-    try:
-        return fs.cat_file(path)
-    except PermissionError:
-        if _is_missing_on_s3(url):
-            raise FileNotFoundError(errno.ENOENT, "No such file", redacted(url)) from None
-        raise
+    return fs.cat_file(path)
 
 
 def read_text(url: str) -> str:
@@ -282,18 +260,10 @@ def require_folder(url: str) -> None:
         raise InputError(f"{redacted(url)} is a file. The output must be a folder.")
     if url.startswith(("s3://", "gs://", "gcs://")):
         fs, path = locate(url)
-        # Keys that are limited to a prefix cannot see the bucket itself. A listing shows that it is there.
-        if not found and not _can_list(url) and not retrying(fs.exists)(bucket := path.partition("/")[0]):
+        bucket, _, prefix = path.partition("/")
+        is_there = partial(fs.has_bucket, prefix=prefix) if url.startswith("s3") else fs.exists
+        if not (found or retrying(is_there)(bucket)):
             raise InputError(f"The bucket {bucket} does not exist, or these credentials cannot see it.")
-
-
-@retrying
-def _can_list(url: str) -> bool:
-    fs, path = locate(url)
-    bucket, _, prefix = path.partition("/")
-    with suppress(FileNotFoundError, PermissionError):
-        return _is_on_s3(url) and bool(fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1))
-    return False
 
 
 def read_json(url: str) -> Any:

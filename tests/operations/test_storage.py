@@ -17,6 +17,7 @@ def test_keys_that_are_limited_to_a_prefix_do_for_a_job(in_process, inputs, buck
     monkeypatch.setattr(proxy, "prefix", f"{bucket.rpartition('/')[2]}/")
     counts = pipeline.generate(f"{bucket}/in", f"{bucket}/out", generator=inputs / "child.safetensors", victims="none")
     assert counts["samples"] == 10 and pipeline.verify(f"{bucket}/out") == []
+    assert pipeline.sql(f"{bucket}/out", "SELECT count(*) AS n FROM samples").to_pylist() == [{"n": 10}]
     assert storage.info(bucket)["type"] == "directory"
     with pytest.raises(PermissionError):
         storage.require_folder("s3://bucket/elsewhere")
