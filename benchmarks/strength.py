@@ -14,16 +14,11 @@ import torch.nn.functional as F
 
 import pipeline
 from benchmarks import commands
+from benchmarks.victims import MODERN
 from benchmarks.victims import VICTIMS as CNNS
 from cgnc.classifiers.classifier import Classifier
 from pipeline.dataset.images import stored_images
 
-MODERN = [
-    "vit_base_patch16_224.augreg2_in21k_ft_in1k",
-    "swin_tiny_patch4_window7_224.ms_in1k",
-    "clip",
-    "convnext_tiny.fb_in1k",
-]
 JUDGE = "densenet121.tv_in1k"
 """It also scores the samples with their mean taken away."""
 FEW = {"limit": 20, "targets": "150,426"}

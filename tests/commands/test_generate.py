@@ -4,7 +4,6 @@ import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import duckdb
@@ -26,7 +25,7 @@ from pipeline.dataset.layout import Dataset
 from pipeline.generation.attacks import choose_attacks
 from pipeline.generation.sampling import Sampler
 from pipeline.generation.targets import draw_targets
-from pipeline.generation.units import MAX_UNIT_BYTES, Unit, cut
+from pipeline.generation.units import MAX_UNIT_BYTES, cut
 from pipeline.io import storage
 from pipeline.io.options import configure
 from schemas.configs import GenerateConfig
@@ -155,10 +154,10 @@ def test_a_rerun_does_only_what_is_missing_and_new_shards_extend(in_process, dat
     assert pipeline.verify(copy) == []
 
 
-def test_other_settings_generators_victims_or_contents_are_refused(dataset, inputs, options, tmp_path):
+def test_other_settings_victims_or_contents_are_refused(dataset, inputs, options, tmp_path):
     for change, message in [
-        ({"eps": 8}, "eps: was 16, now 8"),
-        ({"generator": inputs / "parent.safetensors"}, "generators.fast-mft426-.* now absent"),
+        ({"seed": 8}, "seed: was 0, now 8"),
+        ({"size": 64}, "size: was 32, now 64"),
         ({"precision": "bf16"}, 'precision: was "fp32", now "bf16"'),
     ]:
         with pytest.raises(InputError, match=message):
@@ -236,9 +235,7 @@ def test_a_sampler_loads_each_generator_once_for_all_its_units(dataset, options)
         sampler = Sampler(stored.plan, loaders, pool)
         for name in stored.names("sources"):
             sources = Path(stored.file("sources", name))
-            keys = pq.ParquetFile(sources).read(["key"]).to_pylist()
-            unit = Unit(name, [], images=[(SimpleNamespace(**key), b"") for key in keys])
-            made += [one for chunk in sampler.chunks(unit, sources) for one in chunk["sample_id"]]
+            made += [one for chunk in sampler.chunks(0, sources, None) for one in chunk["sample_id"]]
     assert len(made) == 38 and [load.call_count for load in loaders.values()] == [1, 1]
 
 

@@ -59,7 +59,7 @@ def test_mft_shows_the_surrogate_nine_clean_patches_of_49_in_each_view(monkeypat
     recipe = replace(PRESETS["paper"].finetune, batch=2)
     list(
         Training(random_generator(224).child(imagenet().target(150)), [surrogate], recipe, Budget(steps=1)).run(
-            iter([(grey, None)])
+            iter([grey])
         )
     )
     clean = torch.cat(seen).abs().reshape(6, 3, 7, 32, 7, 32).amax((1, 3, 5)) == 0
