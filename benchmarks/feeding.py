@@ -23,10 +23,11 @@ from pipeline.runtime.fanout import UNITS_AT_ONCE_ON_A_GPU
 from pipeline.sources.discover import discover
 from pipeline.sources.stream import Photos, survey
 from tests.in_process import without_ray
+from tests.support import batch
 
 SECONDS = {"view": 1e-3, "sample": 0.34e-3, "score": 1e-3}
 """A GPU's time for each. That of a sample is an H100's, and the others are assumed."""
-SPARE = 1.5
+SPARE = 2
 """A GPU gets so many times the cores that the stages would just keep busy."""
 CORES = os.process_cpu_count()
 
@@ -45,6 +46,8 @@ GPU = Gpu()
 
 
 def victim():
+    from benchmarks.feeding import GPU  # A factory's file is loaded anew.
+
     def predict(images):
         GPU.work("score", len(images))
         return [0] * len(images)
@@ -74,9 +77,9 @@ def training(shards):
     return lambda: [GPU.work("view", len(photos)) for photos in itertools.islice(batches, 300)]
 
 
-def generating(folder, files):
+def generating(folder, victims):
     """As an actor on a GPU does it, without Ray."""
-    sample = generator("fast").perturb(torch.randint(256, (1, 3, 224, 224), dtype=torch.uint8), N8[0])
+    sample = generator("fast").perturb(batch(1, 224), N8[0])
     held = {}
 
     def perturb(self, images, targets, *_):
@@ -84,7 +87,7 @@ def generating(folder, files):
         return sample.expand(len(targets), -1, -1, -1)
 
     def fan_out(site, items, split, start, *_):
-        held["worker"], held["units"] = start(ThreadPoolExecutor(CORES)), [unit for one in items for unit in split(one)]
+        held["worker"], held["units"] = start(ThreadPoolExecutor(8)), [unit for one in items for unit in split(one)]
         raise InterruptedError
 
     def work():
@@ -94,7 +97,12 @@ def generating(folder, files):
         ):
             list(units.map(held["worker"], held["units"]))
 
-    options = {"generator": files, "victims": f"{__name__}:victim", "labels": "none", "unit_samples": 512}
+    options = {
+        "generator": list(folder.glob("*.safetensors")),
+        "victims": victims,
+        "labels": "none",
+        "unit_samples": 512,
+    }
     with without_ray(), patch("pipeline.commands.generate.fan_out", fan_out), suppress(InterruptedError):
         pipeline.generate(folder / "few", tempfile.mkdtemp(dir=folder), **options)
     return work
@@ -109,4 +117,5 @@ def main():
         write_shards(folder / "few", 640)
         for target in N8:
             generator("fast", [target]).save(folder / f"{target}.safetensors")
-        measure("generating and scoring", lambda: generating(folder, list(folder.glob("*.safetensors"))))
+        measure("generating", lambda: generating(folder, "none"))
+        measure("generating and scoring", lambda: generating(folder, f"{__name__}:victim"))

@@ -26,7 +26,8 @@ def probe_images() -> Tensor:
     for number in range(_PROBE_IMAGES):
         cell, period = (2, 4, 7, 14)[number % 4], (2, 4, 8, 16)[number // 2]
         tile = random.randint(-70, 71, (3 if number % 3 else 1, period, period)).repeat(cell, 1).repeat(cell, 2)
-        pattern = np.tile(tile, (1, 56, 56))[:, :224, :224]
+        repeats = -(-224 // (cell * period))
+        pattern = np.tile(tile, (1, repeats, repeats))[:, :224, :224]
         images.append(pattern + random.randint(100, 170, (3, 1, 1)) + random.randint(-8, 9, (3, 224, 224)))
     return torch.from_numpy(np.stack(images).astype(np.uint8))
 

@@ -61,12 +61,13 @@ class Scorer:
         advance: Callable[[int], None],
     ) -> None:
         """Publish a file for each of `scorings` of the samples `name`. `advance` hears of each batch that is done."""
-        with self._one_at_a_time:
-            self._speed_up({one.victim for one in scorings}, samples)
         ranges = sorted({(one.low, one.high) for one in scorings})
         for bounds in ranges:
             own = [one for one in scorings if (one.low, one.high) == bounds]
-            found = self._found(own, sources, samples, advance if bounds == ranges[-1] else lambda _: None)
+            # For a whole unit, so that the actor's other unit is made meanwhile and is ready when this one ends.
+            with self._one_at_a_time:
+                self._speed_up({one.victim for one in own}, samples)
+                found = self._found(own, sources, samples, advance if bounds == ranges[-1] else lambda _: None)
             self._publish(name, found, samples, scratch)
 
     def _found(
@@ -123,8 +124,7 @@ class Scorer:
             scores = {}
             for one in (one for one in scorings if one.victim not in self.failed):
                 try:
-                    with self._one_at_a_time:
-                        scores[one] = self._loaded(one.victim).score(shown[one.defence], targets, names)
+                    scores[one] = self._loaded(one.victim).score(shown[one.defence], targets, names)
                 except ModelFailure as error:
                     self.failed.add(one.victim)
                     self.progress.failures({one.victim: log_error(self.progress, error)})
