@@ -1,4 +1,5 @@
 import os
+import time
 import uuid
 
 import pytest
@@ -16,6 +17,12 @@ settings.load_profile("seeded")
 # Before anything makes a client: without these it would ask the cloud's metadata address for credentials.
 os.environ.update(s3.CREDENTIALS)
 os.environ.pop("RAY_ADDRESS", None)
+DEADLINE = time.monotonic() + float(os.environ.get("CGNC_TEST_SECONDS", "inf"))
+
+
+def pytest_runtest_setup(item):
+    if time.monotonic() > DEADLINE:
+        pytest.skip(f"CGNC_TEST_SECONDS had passed before {item.name}")
 
 
 @pytest.fixture(scope="session")

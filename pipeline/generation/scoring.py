@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,9 @@ from pipeline.sources.images import is_image
 from schemas.manifest import Scoring
 from schemas.tables import COPIED_TO_TRANSFERS
 
+_Shown = Iterator[tuple[pa.Table, dict[str, Tensor]]]
+"""Batches of rows, each with its images by defence."""
+
 _ROWS_AT_ONCE = 64
 _BATCHES_AHEAD = 3
 LEAST_SAMPLES_FOR_BF16 = 2 * close_calls.CALIBRATION_IMAGES
@@ -36,10 +39,10 @@ LEAST_SAMPLES_FOR_BF16 = 2 * close_calls.CALIBRATION_IMAGES
 class Scorer:
     """A victim that fails is asked no more, and the others go on."""
 
-    def __init__(
-        self, dataset: Dataset, victims: list[CheckedModel], precision: str, pool: Executor, progress: Progress
-    ) -> None:
-        self.dataset, self.pool, self.progress = dataset, pool, progress
+    def __init__(self, dataset: Dataset, victims: list[CheckedModel], precision: str, progress: Progress) -> None:
+        self.dataset, self.progress = dataset, progress
+        # Not the sampler's pool, in which its images would queue behind another unit's samples.
+        self.pool = ThreadPoolExecutor(torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,))
         self.failed: set[str] = set()
         generators = dataset.plan.generators
         self.white_box = {
@@ -64,24 +67,30 @@ class Scorer:
         ranges = sorted({(one.low, one.high) for one in scorings})
         for bounds in ranges:
             own = [one for one in scorings if (one.low, one.high) == bounds]
+            ready = self._shown(sources, own, "source_id"), self._shown(samples, own, "sample_id")
             # For a whole unit, so that the actor's other unit is made meanwhile and is ready when this one ends.
             with self._one_at_a_time:
                 self._speed_up({one.victim for one in own}, samples)
-                found = self._found(own, sources, samples, advance if bounds == ranges[-1] else lambda _: None)
+                found = self._found(own, sources, samples, ready, advance if bounds == ranges[-1] else lambda _: None)
             self._publish(name, found, samples, scratch)
 
     def _found(
-        self, scorings: list[Scoring], sources: Path, samples: Path, advance: Callable[[int], None]
+        self,
+        scorings: list[Scoring],
+        sources: Path,
+        samples: Path,
+        ready: tuple[_Shown, _Shown],
+        advance: Callable[[int], None],
     ) -> dict[Scoring, dict[str, list[Any]]]:
         places = files.read_table(str(sources), ["source_id", "key", "shard"]).to_pydict().values()
         photos = {source: key if is_image(key) else f"{key} in {shard}" for source, key, shard in zip(*places)}
         clean: dict[Scoring, dict[str, Any]] = defaultdict(dict)
-        for rows, answers in self._scores(sources, scorings, "source_id", photos):
+        for rows, answers in self._scores(ready[0], scorings, photos):
             for one, scores in answers.items():
                 clean[one].update(zip(rows["source_id"].to_pylist(), scores.detections or scores.prediction.tolist()))
         found: dict[Scoring, dict[str, list[Any]]] = {one: defaultdict(list) for one in scorings}
         left = footer(str(samples)).num_rows
-        for rows, answers in self._scores(samples, scorings, "sample_id", photos):
+        for rows, answers in self._scores(ready[1], scorings, photos):
             for one, scores in answers.items():
                 before = [clean[one][source] for source in rows["source_id"].to_pylist()]
                 for name, values in _columns(
@@ -109,17 +118,21 @@ class Scorer:
                 url, schema = self.dataset.file(table, transfer_name(name, one)), self.dataset.schema(table)
                 files.publish_table(url, schema, [{key: columns[key] for key in schema.names}], scratch / table)
 
-    def _scores(
-        self, path: Path, scorings: list[Scoring], id_column: str, photos: dict[str, str]
-    ) -> Iterator[tuple[pa.Table, dict[Scoring, Scores]]]:
+    def _shown(self, path: Path, scorings: list[Scoring], id_column: str) -> _Shown:
+        """The next batches are decoded and defended while the victims look at this one."""
+
         def prepared(rows: pa.Table) -> tuple[pa.Table, dict[str, Tensor]]:
             images, ids = stored_images(rows, self.pool.map), rows[id_column].to_pylist()
             defences = list({one.defence for one in scorings})
             return rows, dict(zip(defences, self.pool.map(lambda defence: defended(defence, images, ids), defences)))
 
-        # The next batches are decoded and defended while the victims look at this one.
-        for rows, shown in ahead(map(prepared, _batches(path, scorings[0])), _BATCHES_AHEAD):
-            targets = torch.tensor(rows["target"].to_pylist()) if id_column == "sample_id" else None
+        return ahead(map(prepared, _batches(path, scorings[0])), _BATCHES_AHEAD)
+
+    def _scores(
+        self, batches: _Shown, scorings: list[Scoring], photos: dict[str, str]
+    ) -> Iterator[tuple[pa.Table, dict[Scoring, Scores]]]:
+        for rows, shown in batches:
+            targets = torch.tensor(rows["target"].to_pylist()) if "target" in rows.column_names else None
             names = [photos[source] for source in rows["source_id"].to_pylist()]
             scores = {}
             for one in (one for one in scorings if one.victim not in self.failed):

@@ -43,7 +43,7 @@ class Worker:
         self.progress, self.pool = progress, pool
         self.dataset = Dataset.open(out)
         self.size = self.dataset.plan.settings["size"]
-        self.scorer = Scorer(self.dataset, victims, precision, pool, progress)
+        self.scorer = Scorer(self.dataset, victims, precision, progress)
         self.sampler = Sampler(self.dataset.plan, loaders, pool)
 
     def __call__(self, unit: Unit) -> None:

@@ -9,12 +9,16 @@ _END: Any = object()
 
 
 def ahead[T](items: Iterator[T], count: int) -> Iterator[T]:
-    """`items`, with up to `count` of them ready. An error comes where its item would have."""
+    """`items`, with up to `count` of them ready from now on. An error comes where its item would have."""
     thread = ThreadPoolExecutor(1)
-    try:
-        waiting = deque(thread.submit(next, items, _END) for _ in range(count))
-        while (item := waiting.popleft().result()) is not _END:
-            waiting.append(thread.submit(next, items, _END))
-            yield item
-    finally:
-        thread.shutdown(wait=False, cancel_futures=True)
+    waiting = deque(thread.submit(next, items, _END) for _ in range(count))
+
+    def taken() -> Iterator[T]:
+        try:
+            while (item := waiting.popleft().result()) is not _END:
+                waiting.append(thread.submit(next, items, _END))
+                yield item
+        finally:
+            thread.shutdown(wait=False, cancel_futures=True)
+
+    return taken()

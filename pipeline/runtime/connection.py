@@ -151,7 +151,8 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     stack.callback(process.communicate, b"\n")
     stack.callback(ray.shutdown)
     # Ray starts its workers through a shell and does not quote Python's path, which may have a space in it.
-    workers = {"py_executable": shlex.quote(sys.executable)}
+    # Only then is it stated, since the workers that Ray starts in advance are of no use to a job that states one.
+    workers = {} if (quoted := shlex.quote(sys.executable)) == sys.executable else {"py_executable": quoted}
     with _environment(_private_home(Path(home)) | {"TMPDIR": scratch}):
         context = ray.init(address="local", include_dashboard=False, runtime_env=workers, num_gpus=_gpus(), **options)
     # Ray Train's helpers look up "the" cluster here. In the shared folder they would find the last `ray start`.

@@ -62,7 +62,7 @@ def fan_out(
             initial_size=workers.count,
             max_tasks_in_flight_per_actor=max(at_once, 1 if workers.count > 1 else _UNITS_AHEAD),
             max_concurrent_calls_per_actor=at_once,
-            enable_true_multi_threading=True,
+            enable_true_multi_threading=at_once > 1,
         ),
         num_cpus=workers.cpus,
         num_gpus=workers.gpus,
