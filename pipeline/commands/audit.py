@@ -10,7 +10,7 @@ from pipeline.analysis import findings
 from pipeline.analysis.audit_report import audit_page
 from pipeline.analysis.verdict import verdict
 from pipeline.commands.generate import scored_dataset
-from pipeline.commands.train import train
+from pipeline.commands.train import train_once
 from pipeline.dataset.layout import Dataset
 from pipeline.dataset.names import victim_id
 from pipeline.generation.attacks import Attacks, choose_attacks, method_attacks, one_per_target
@@ -67,11 +67,11 @@ def audit(models: Any, data: Any = None, out: storage.Location | None = None, **
     plan = {"models": [one.name for one in audited], "photos": count_photos(sample), "eps": config.eps}
     if config.dry_run:
         say_notes(notes)
-        return plan | ({} if attacks else {"train": train(config.data, _trained(url), **training, dry_run=True)})
+        return plan | ({} if attacks else {"train": train_once(config.data, _trained(url), **training, dry_run=True)})
 
     with Connection(config.address):
         if not attacks:
-            train(config.data, _trained(url), **training)
+            train_once(config.data, _trained(url), **training)
             sampling = sampling.model_copy(update={"generator": [_trained(url)]})
         claim_folder(url, settings)
         attacks = one_per_target(attacks or choose_attacks(sampling), audited)

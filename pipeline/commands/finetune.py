@@ -72,7 +72,8 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
         "targets": sorted(indices) if whole.seconds else None,
     }
     missing = [own.target(index, prompts.get(index)) for index in indices if _file_name(index, number) not in stored]
-    check_folder(url, settings if missing else planning.with_stored_defaults(url, settings, config))
+    settings = settings if missing and not number else planning.with_stored_defaults(url, settings, config)
+    check_folder(url, settings)
     if config.dry_run:
         parallel = config.parallel or resources.DEFAULT_WORKERS
         return {"classes": len(indices), "to do": len(missing), "budget": str(whole), "parallel": parallel}
@@ -92,15 +93,18 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
             ratios = AUTO_RATIOS if setup.judge else (recipe.mask_ratio,)
             tasks = []
             for target in missing:
-                start = partial(_child, parent_url, parent.hash, target, embeddings.get(target), setup)
-                left, curve = whole, []
+                start, left, curve = (
+                    partial(_child, parent_url, parent.hash, target, embeddings.get(target), setup),
+                    whole,
+                    [],
+                )
                 if done := [one for one in range(number) if _file_name(target.index, one) in stored]:
                     file = storage.join(folder, _file_name(target.index, done[-1]))
-                    start, curve = (
+                    start, left = (
                         partial(longer.continued, file, setup.surrogates),
-                        read_generator(file).description.history,
+                        whole.beyond(budgets[done[-1]]) or whole,
                     )
-                    left = whole.beyond(budgets[done[-1]]) or whole
+                    curve = read_generator(file).description.history
                 files = (
                     folders.hidden(url, "checkpoints", _file_name(f"{target.index}-{one}", number)) for one in ratios
                 )

@@ -33,10 +33,14 @@ from schemas.configs import GenerateConfig
 
 def generate(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
     """Write a sample for each image and target to the dataset `out`, and return its counts. A rerun resumes."""
-    config = configure(GenerateConfig, options | {"out": out})
+    return generate_from(data, configure(GenerateConfig, options | {"out": out}), may_grow=True)
+
+
+def generate_from(data: Data, config: GenerateConfig, may_grow: bool) -> dict[str, Any]:
+    """Without `may_grow`, other attacks than the dataset's are refused: a command's figures would mix them."""
     storage.require_folder(output_url(config))
     attacks = choose_attacks(config)
-    return _generate(config, attacks, lambda labels: discover(data, labels, config.split), config.victims)
+    return _generate(config, attacks, lambda labels: discover(data, labels, config.split), config.victims, may_grow)
 
 
 def scored_dataset(
@@ -44,7 +48,7 @@ def scored_dataset(
 ) -> Dataset:
     """`generate`, for a command that chooses the attacks, the photos and the victims itself."""
     specs = {one.name: one.spec for one in reversed(victims)}  # Of two with one name, the first.
-    _generate(config.model_copy(update={"out": out}), attacks, lambda _: sources, list(specs.values()))
+    _generate(config.model_copy(update={"out": out}), attacks, lambda _: sources, list(specs.values()), may_grow=False)
     return Dataset.open(out)
 
 
@@ -53,6 +57,7 @@ def _generate(
     attacks: Attacks,
     find: Callable[[Labelling | None], Sources],
     models: Sequence[str | ModelSpec] | None,
+    may_grow: bool,
 ) -> dict[str, Any]:
     dataset = Dataset(output_url(config))
     labels = labelling(attacks.classes, config)
@@ -63,6 +68,8 @@ def _generate(
     pieces = planning.limited(matched.inputs, labels, config.limit)
     wanted, stored = planning.make_plan(config, attacks, pieces), dataset.stored_plan()
     dataset.check(wanted, [])
+    if stored and not may_grow:
+        growth.require_same_attacks(dataset.url, stored, wanted)
     plan = growth.grown(stored, wanted) if stored else wanted
     parts = growth.parts_asked_for(plan, wanted)
     per_unit = max(1, min(config.unit_samples // planning.samples_per_image(plan, [0]), MAX_UNIT_IMAGES))
@@ -105,4 +112,4 @@ def _generate(
                     f"{group[0].shard.name} is not finished." for group in planning.unfinished(dataset, pieces)
                 ]
                 return report_on_input(dataset, inputs, finish(dataset, scorings, failures, progress))
-    return _generate(config, attacks, find, models)  # Another job added to the dataset meanwhile.
+    return _generate(config, attacks, find, models, may_grow)  # Another job added to the dataset meanwhile.

@@ -14,7 +14,7 @@ from cgnc.training.hardening import HardeningRecipe
 from cgnc.training.recipe import PRESETS, Budget
 from pipeline.analysis.before_after import before_and_after, hardening_page
 from pipeline.commands.generate import scored_dataset
-from pipeline.commands.train import train
+from pipeline.commands.train import train_once
 from pipeline.dataset.layout import Dataset
 from pipeline.generation.attacks import Attacks, choose_attacks, method_attacks
 from pipeline.io import folders, storage
@@ -178,7 +178,7 @@ class _Test:
         budget = {"steps": config.attack_steps} if config.attack_steps else {"minutes": config.attack_minutes}
         shared = config.ray_options() | {"eps": config.eps, "size": self.size}
         # Another seed than the rival's, so that no pattern is drawn as in hardening.
-        train(
+        train_once(
             self.training_photos,
             out,
             surrogates=surrogates,

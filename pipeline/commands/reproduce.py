@@ -14,7 +14,7 @@ from cgnc.errors import InputError
 from pipeline.analysis.stats import stats
 from pipeline.commands.evaluate import evaluate
 from pipeline.commands.finetune import finetune
-from pipeline.commands.generate import generate
+from pipeline.commands.generate import generate_from
 from pipeline.commands.train import plan_training, train_planned
 from pipeline.dataset.layout import Dataset
 from pipeline.io import escaping, storage
@@ -30,7 +30,7 @@ from pipeline.sources.discover import discover
 from pipeline.sources.labels import Labelling, labelling
 from pipeline.sources.stream import photos_of_classes
 from pipeline.training.planning import TrainingData
-from schemas.configs import ReproduceConfig, TrainConfig
+from schemas.configs import GenerateConfig, ReproduceConfig, TrainConfig
 
 _PAPERS_PHOTOS = 1000
 _FINETUNE_TIME = 0.5
@@ -227,7 +227,9 @@ def _make(
     sampling = config.model_dump(include={"size", "limit", "labels", "label_base", "label_column"})
     sampling |= {"victims": victims or "none", "targets_per_image": _MOST_TARGETS_PER_IMAGE}
     dataset = _folder(out, "datasets", row.name, surrogates, targets)
-    made = generate(config.eval_data, dataset, **attack, **sampling, **shared)
+    made = generate_from(
+        config.eval_data, configure(GenerateConfig, attack | sampling | shared | {"out": dataset}), may_grow=False
+    )
     seconds = Dataset(dataset).sampling_seconds()
     training = sum(
         read_generator(file).description.history[-1]["seconds"] or 0 for file in find_generators({*trained, *used})

@@ -52,8 +52,16 @@ def train(data: Data, out: storage.Location | None = None, **options: Any) -> di
 
     With a larger budget, a finished generator trains for the rest, into a new file.
     """
-    config = configure(TrainConfig, options | {"out": out})
-    url, description, task, *_ = planned = plan_training(TrainingData(data), config)
+    return _train(data, configure(TrainConfig, options | {"out": out}), may_go_on=True)
+
+
+def train_once(data: Data, out: str, **options: Any) -> dict[str, Any]:
+    """For a command whose figures are those of one budget. It refuses another."""
+    return _train(data, configure(TrainConfig, options | {"out": out}), may_go_on=False)
+
+
+def _train(data: Data, config: TrainConfig, may_go_on: bool) -> dict[str, Any]:
+    url, description, task, *_ = planned = plan_training(TrainingData(data), config, may_go_on)
     if config.dry_run:
         say_notes(task.setup.notes)
         return {
@@ -76,7 +84,7 @@ def train(data: Data, out: storage.Location | None = None, **options: Any) -> di
     }
 
 
-def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
+def plan_training(photos: TrainingData, config: TrainConfig, may_go_on: bool = False) -> Planned:
     out, preset = output_url(config), preset_named(config.preset)
     recipe = changed_recipe(preset.train, config.recipe)
     later = recipe.followed_by(changed_recipe(preset.finetune, config.recipe))
@@ -112,7 +120,7 @@ def plan_training(photos: TrainingData, config: TrainConfig) -> Planned:
         other_prompts={str(index): prompt for index, prompt in prompts.items() if index not in indices},
     )
     first = storage.join(out, folders.GENERATOR)
-    budgets = longer.budgets_up_to(out, "recipe", budget) if storage.exists(first) else [budget]
+    budgets = longer.budgets_up_to(out, "recipe", budget) if may_go_on and storage.exists(first) else [budget]
     # A fingerprint's last digits depend on the machine.
     own = {"fingerprints": None, "other_prompts": description.other_prompts or None, "data": setup.data_settings}
     settings = description.to_json() | own | {"recipe": description.recipe | asdict(budgets[0])}

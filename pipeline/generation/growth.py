@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from cgnc.errors import InputError
 from pipeline.dataset.layout import Dataset
+from pipeline.io.claims import require_same
 from schemas.manifest import FORMAT, Part, Plan, Scoring
 
 _Attack = tuple[str, int, int]
@@ -47,6 +48,13 @@ def grown(stored: Plan, wanted: Plan) -> Plan:
             "draw. Use another --out for them."
         )
     return plan
+
+
+def require_same_attacks(out: str, stored: Plan, wanted: Plan) -> None:
+    before, now = (
+        {f"{one.name} at eps {one.eps}": sorted(one.targets) for one in plan.generators} for plan in (stored, wanted)
+    )
+    require_same(out, before, now, "attacks")
 
 
 def parts_asked_for(plan: Plan, wanted: Plan) -> list[int]:

@@ -78,6 +78,8 @@ def test_a_generator_that_does_not_work_makes_the_audit_inconclusive_and_the_gat
         "safe" not in done.stdout + (tmp_path / "report.html").read_text().partition("<body>")[2].partition("<img")[0]
     )
     assert {row["victim"] for row in table(tmp_path / "dataset", "transfers")} == {RESNET, "resnet18.a1_in1k"}
+    with pytest.raises(InputError, match="was started with other attacks"):  # Its figures would mix the two.
+        pipeline.audit("resnet18.a1_in1k", arguments[1], tmp_path, generator=inputs / "child.safetensors", photos=2)
 
 
 def test_a_model_with_no_gradients_has_no_ceiling_and_needs_a_surrogate_of_its_classes(

@@ -131,3 +131,11 @@ def test_verify_names_each_fault(dataset, tmp_path, name, damage, message):
     path = min((copy / name).glob("*-*"))
     damage(path)
     assert any(f"{name}/{path.stem}" in fault and message in fault for fault in pipeline.verify(copy))
+
+
+def test_a_transform_gets_each_image_alone(dataset):
+    plain, mirrored = (
+        pipeline.AdversarialDataset(dataset, 4, transform=own) for own in (None, lambda one: one.flip(2))
+    )
+    (images, labels), (changed, same_labels) = next(iter(plain)), next(iter(mirrored))
+    assert changed.equal(images.flip(3)) and labels.equal(same_labels)

@@ -51,6 +51,14 @@ def test_the_command_that_made_the_run_finds_nothing_left_to_do(run):
     assert contents(run / "dataset") == before
 
 
+def test_its_generators_train_on_and_their_samples_join_the_dataset(in_process, run):
+    shards, stored = run.parent / "shards", {path: path.read_bytes() for path in run.rglob("*.safetensors")}
+    options = {"surrogates": RESNET, "victims": RESNET, "size": 32, "targets": "sea lion,fig", "eval_data": shards}
+    done = pipeline.run(shards, run, steps=42, **options)
+    assert (done["train"]["steps"], done["generate"]["samples"]) == (42, 28) and pipeline.verify(run) == []
+    assert all(path.read_bytes() == content for path, content in stored.items())
+
+
 def test_a_new_shard_extends_the_dataset_and_leaves_its_files(in_process, run):
     stored = {path: path.read_bytes() for path in run.rglob("*.parquet")}
     shards = write_shards(run.parent / "shards", shards=1, each=1, first=2)
