@@ -1,6 +1,5 @@
 """The `cgnc` command. Each subcommand calls the function of its name in `pipeline`, and prints the result."""
 
-import gc
 import os
 import signal
 import sys
@@ -292,7 +291,6 @@ def main() -> None:
         if not isinstance(error, JobError | OSError) and "botocore" not in type(error).__module__:
             raise
         _fail(str(error), 1)
-    gc.freeze()  # On its way out, Python would spend a second on looking through torch's and Ray's objects.
 
 
 def _fail(message: str, code: int) -> None:

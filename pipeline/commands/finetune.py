@@ -119,7 +119,7 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
 
 
 def _file_name(stem: object, number: int) -> str:
-    return f"{in_round(str(stem).replace('.', '_'), number)}{folders.GENERATOR_SUFFIX}"
+    return f"{stem}{in_round(folders.GENERATOR_SUFFIX, number)}"
 
 
 def _new_embeddings(parent: Generator, targets: list[Target]) -> dict[Target, Tensor]:

@@ -20,6 +20,11 @@ def published(out, table):
     return len(list((out / table).glob("*-*.parquet")))
 
 
+def news(stderr):
+    """Without the lines of progress, of which a slow machine prints more."""
+    return [line for line in stderr.splitlines() if not re.match(r"\w+( runs as |: \d+%)", line)]
+
+
 def none_alive(processes):
     def alive(process):
         with suppress(psutil.NoSuchProcess):
@@ -85,7 +90,7 @@ def test_each_sample_is_written_once_through_kills_interrupts_and_a_rival_job(jo
             assert driver.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
             wait_for(lambda: none_alive(family), 60)  # noqa: B023
             assert pipeline.status(tmp_path)[0]["state"] == state
-            assert not list(scratch.glob("cgnc-*")) and len(driver.stderr.readlines()) < 3
+            assert not list(scratch.glob("cgnc-*")) and len(news(driver.stderr.read())) < 3
 
         # Two jobs at once on the one output, and one of them loses its actor.
         drivers, before = [start(*arguments, "--out", tmp_path) for _ in range(2)], published(tmp_path, "samples")
@@ -93,7 +98,7 @@ def test_each_sample_is_written_once_through_kills_interrupts_and_a_rival_job(jo
         wait_for(lambda: busy_actors(drivers))[0].kill()
         for driver in drivers:
             _, log = driver.communicate(timeout=200)
-            assert driver.returncode == 0 and len(log.splitlines()) < 5, log
+            assert driver.returncode == 0 and len(news(log)) < 3, log
     assert contents(tmp_path) == undisturbed and pipeline.verify(tmp_path) == []
 
 
@@ -146,6 +151,6 @@ def test_an_embedded_run_stays_on_loopback_beside_a_users_own_pipeline_py(job, t
     done = cgnc(
         "run", job[0][1], "--out", "out", *options, prefix=strace, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}
     )
-    assert f"Report: {tmp_path}/out/report.html" in done.stdout and len(done.stderr.splitlines()) < 10
+    assert f"Report: {tmp_path}/out/report.html" in done.stdout and len(news(done.stderr)) < 7
     calls = re.findall(r'sin6?_port=htons\((\d+)\).*?"([^"]+)"', (tmp_path / "trace").read_text())
     assert {address.removeprefix("::ffff:") for port, address in calls if port != "53"} - {"::1"} == {"127.0.0.1"}

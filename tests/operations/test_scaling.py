@@ -31,9 +31,8 @@ def on(cluster, *arguments, code=0):
 def test_run_starts_a_node_and_goes_from_s3_to_s3(cluster):
     done = on(cluster, "run", *TRAINING, "--victims", RESNET, "--out", "s3://bucket/team/run", "--device", "cpu")
     assert all(f"{stage} runs as 1 worker with 2 cores, on the CPU" in done.stderr for stage in ("train", "generate"))
-    assert cluster.call(
-        "pipeline.verify('s3://bucket/team/run'), len(table('s3://bucket/team/run/dataset', 'transfers'))"
-    ) == ([], 2)
+    stored = "(pipeline.verify('s3://bucket/team/run'), len(table('s3://bucket/team/run/dataset', 'transfers')))"
+    assert cluster.call(stored) == ([], 2)
 
 
 def test_a_gpu_node_is_started_and_refused_when_torch_cannot_use_its_gpu(cluster):
