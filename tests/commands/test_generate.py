@@ -157,7 +157,7 @@ def test_a_rerun_does_only_what_is_missing_and_new_shards_extend(in_process, dat
 def test_other_settings_victims_or_contents_are_refused(dataset, inputs, options, tmp_path):
     for change, message in [
         ({"seed": 8}, "seed: was 0, now 8"),
-        ({"size": 64}, "size: was 32, now 64"),
+        ({"size": 48}, "size: was 64, now 48"),
         ({"precision": "bf16"}, 'precision: was "fp32", now "bf16"'),
     ]:
         with pytest.raises(InputError, match=message):
