@@ -78,11 +78,12 @@ def _fooled(dataset: Dataset, transfers: list[str]) -> dict[str, Any]:
     """By file, how many black-box victims each sample fooled. A sample that was not scored fooled none."""
 
     def hits(name: str) -> Any:
-        url, columns = dataset.file("transfers", name), ["success", "is_surrogate", "clean_pred", "target"]
+        columns = ["success", "is_surrogate", "clean_pred", "target"]
+        rows = read_table(dataset.file("transfers", name), ["sample_id", *columns])
         success, white_box, clean, target = (
-            one.fill_null(pa.scalar(0).cast(one.type)).to_numpy() for one in read_table(url, columns)
+            one.fill_null(pa.scalar(0).cast(one.type)).to_numpy() for one in rows.select(columns)
         )
-        winners = read_table(url, ["sample_id"])["sample_id"].filter(success & ~white_box & (clean != target))
+        winners = rows["sample_id"].filter(success & ~white_box & (clean != target))
         ids = read_table(dataset.file("samples", samples_of(name)), ["sample_id"])["sample_id"]
         return pc.is_in(ids, winners.combine_chunks()).to_numpy().astype("uint16")
 

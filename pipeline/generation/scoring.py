@@ -91,11 +91,10 @@ class Scorer:
         found: dict[Scoring, dict[str, list[Any]]] = {one: defaultdict(list) for one in scorings}
         left = footer(str(samples)).num_rows
         for rows, answers in self._scores(ready[1], scorings, photos):
+            targets = rows["target"].to_pylist()
             for one, scores in answers.items():
                 before = [clean[one][source] for source in rows["source_id"].to_pylist()]
-                for name, values in _columns(
-                    self.loaded[one.victim], scores, before, rows["target"].to_pylist()
-                ).items():
+                for name, values in _columns(self.loaded[one.victim], scores, before, targets).items():
                     found[one][name] += values
             advance(len(rows))
             left -= len(rows)

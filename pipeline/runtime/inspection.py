@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.runtime import ray_private, scaling
 from pipeline.runtime.resources import Node, Workers, fit
@@ -24,22 +23,17 @@ def nodes_to_check(device: str) -> dict[str, Node]:
 def on_every_node(look: Callable[[], Any]) -> dict[str, Any]:
     """By each node's address and the start of its id, what `look` gives there, or the error."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    started = [_pinned(look, node["NodeID"], num_cpus=0).remote() for node in nodes]
+    started = [scaling.pinned(look, node["NodeID"], num_cpus=0, max_retries=0).remote() for node in nodes]
     return {f"{node['NodeManagerAddress']} ({node['NodeID'][-6:]})": _answer(one) for node, one in zip(nodes, started)}
 
 
 def as_a_worker(site: Site, node_id: str, node: Node, work: Callable[[Workers], Any]) -> Any:
     """What `work` gives on that node, with the resources of one of a job's workers. Or the error."""
     workers = fit([Node(node.cpus, 0) if site.device == "cpu" else node], None, node.cpus)
-    options = {"num_cpus": workers.cpus, "num_gpus": workers.gpus}
+    options = {"num_cpus": workers.cpus, "num_gpus": workers.gpus, "max_retries": 0}
     return _answer(
-        _pinned(work, node_id, runtime_env={"env_vars": site.environment(workers)}, **options).remote(workers)
+        scaling.pinned(work, node_id, runtime_env={"env_vars": site.environment(workers)}, **options).remote(workers)
     )
-
-
-def _pinned(function: Callable[..., Any], node_id: str, **options: Any) -> Any:
-    place = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    return ray.remote(scheduling_strategy=place, max_retries=0, **options)(lambda *given: function(*given))
 
 
 def _answer(started: Any) -> Any:

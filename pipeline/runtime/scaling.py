@@ -1,8 +1,11 @@
 """Get the nodes that a job needs. An autoscaler does not say what it could start, so it is asked for it."""
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cgnc.errors import InputError
 from pipeline.io.console import say
@@ -17,6 +20,12 @@ def nodes_up() -> dict[str, Node]:
     """By id, those that have cores to work on."""
     alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     return {key: Node(int(own["CPU"]), int(own.get("GPU", 0))) for key, own in alive.items() if own.get("CPU", 0) >= 1}
+
+
+def pinned(function: Callable[..., Any], node_id: str, **options: Any) -> Any:
+    """`function` as a Ray task that runs on that node and no other."""
+    place = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return ray.remote(scheduling_strategy=place, **options)(lambda *given: function(*given))
 
 
 def nodes_for(device: str, workers: int) -> list[Node]:

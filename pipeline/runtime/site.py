@@ -100,14 +100,11 @@ def working_in(out: str, inputs: Iterable[str], config: RayOptions) -> Iterator[
 
 def _check_nodes(site: Site) -> None:
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     from pipeline.runtime import scaling
 
     scaling.nodes_for(site.device, 1)  # With no node up, there would be nothing to check.
-    look = ray.remote(num_cpus=0)(lambda: site.require_paths())
-    places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in scaling.nodes_up()]
     try:
-        ray.get([look.options(scheduling_strategy=place).remote() for place in places])
+        ray.get([scaling.pinned(site.require_paths, node, num_cpus=0).remote() for node in scaling.nodes_up()])
     except InputError as error:
         raise error.cause from None  # type: ignore[attr-defined]
