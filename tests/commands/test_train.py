@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.loading import ModelSpec
 from cgnc.errors import InputError, JobError
 from cgnc.training.recipe import PRESETS
+from cgnc.training.team import Team
 from pipeline.io import storage
 from pipeline.runtime.resources import Node, Workers, fit
 from pipeline.sources.discover import discover
@@ -213,3 +215,19 @@ def test_workers_are_packed_onto_the_devices_there_are(nodes, wanted, share, exp
 def test_two_ranks_never_share_a_gpu():
     with pytest.raises(InputError, match="room for 1"):
         fit([Node(8, 1)], 2, 2, share_gpus=False)
+
+
+def test_classes_are_fine_tuned_as_a_team_and_one_with_a_damaged_checkpoint_stops_no_other(
+    in_process, inputs, small, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pipeline.training.worker.batch_size", lambda *_, on_cpu: 4)  # As on a GPU: teams of two.
+    teams = Mock(wraps=Team)
+    monkeypatch.setattr("pipeline.training.worker.Team", teams)
+    random_generator(32, targets=(0, 1, 2, 3)).save(parent := tmp_path / "parent.safetensors")
+    write(tmp_path / "out/.cgnc/checkpoints/3-0.1.safetensors", b"damaged")
+    options = {"generator": parent, "surrogates": small, "steps": 2, "recipe": {"batch": 2}}
+    with pytest.raises(JobError, match=r"1 of 4 generators failed.*\n  3 "):
+        pipeline.finetune(inputs / "shards", tmp_path / "out", **options)
+    assert [len(call.args[0]) for call in teams.call_args_list] == [2]
+    children = [cgnc.load(tmp_path / f"out/generators/{target}.safetensors").description for target in range(3)]
+    assert [(child.targets, child.history[-1]["step"]) for child in children] == [((n,), 2) for n in range(3)]
