@@ -92,7 +92,7 @@ def test_a_model_unlearns_what_fooled_it_and_its_test_says_so(in_process, task, 
 @pytest.mark.slow
 def test_two_workers_harden_a_model_on_ray_and_an_interrupted_test_resumes(embedded, task, tmp_path):
     options = task | {"steps": 20, "workers": 2, "attack_steps": 2}
-    with patch("pipeline.commands.harden.train", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with patch("pipeline.commands.harden.train_once", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         pipeline.harden("models.py:Gullible", "train", "out", **options)
     weights = (tmp_path / "out/model.safetensors").read_bytes()
     assert safetensors.torch.load(weights)["trust"] < 1
