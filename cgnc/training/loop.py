@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from cgnc.classifiers.classifier import Classifier
@@ -147,6 +147,11 @@ class Training(Loop):
     def _adversarial(self, images: Tensor, slots: Tensor, recipe: Recipe) -> Tensor:
         own = self.generator.description
         self.network.train()
+        if own.parent:
+            # In a batch for one target, the target's code is part of the mean, which BatchNorm would take away.
+            for module in self.network.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
         with autocast(self.device):
             delta = (self._parallel or self.network)(images, slots) * (max(own.eps, recipe.least_eps) / 255)
         if recipe.mask_ratio:

@@ -337,3 +337,17 @@ def test_classes_that_share_the_surrogates_passes_learn_what_they_would_alone(su
         first, second, start = (one.network.bank.entries.flatten() for one in runs)
         assert torch.cosine_similarity(first - start, second - start, 0) > 0.99
         assert runs[1].generator.description.history[-1]["step"] == 2
+
+
+def test_fine_tuning_the_papers_network_goes_on_from_what_the_parent_draws_for_the_class(surrogate):
+    parent = random_generator(32, architecture="paper")
+    child = parent.child(parent.description.target(426))
+    for module in child.network.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+    images, drawn = batch(2, 32), []
+    wanted = parent.network.eval()(images / 255, torch.tensor([1, 1]))
+    recipe = replace(PRESETS["paper"].finetune, batch=2, views=("centre",))
+    with child.network.register_forward_hook(lambda _, __, output: drawn.append(output.detach())):
+        Training(child, [surrogate], recipe, Budget(steps=1)).step(images)
+    assert (drawn[0] - wanted).norm() < 0.2 * wanted.norm()
