@@ -83,12 +83,22 @@ class Measure:
         trained = [shared, self.learn_here("c200-apart", alone, replace(recipe, batch=2), budget)]
         self.score("quarter", trained, targets=",".join(map(str, targets)), targets_per_image=2)
 
+    def photos(self):
+        """Every tenth class of C200, with the views that it has among the 200. TRAIN has labelled photos of each."""
+        targets = imagenet().select("C200")[::10]
+        options = {"targets": ",".join(map(str, targets)), "steps": C200_STEPS // 10, "surrogates": DEFAULT_SURROGATE}
+        trained = [
+            self.learn("train", "c20-photos", target_photos=self.train_data, **options),
+            self.learn("train", "c20-one-hot", preset="fast-one-hot", **options),
+        ]
+        self.score("few", trained, targets_per_image=2, limit=60)
+
     def all(self):
         trained = self.learn("train", "all", memory=True, targets="all", steps=ALL_STEPS)
         self.score("all", [trained], memory=True, targets_per_image=5)
 
 
-PARTS = ["c200", "apart", "all"]
+PARTS = ["c200", "apart", "photos", "all"]
 
 if __name__ == "__main__":
     if len(sys.argv) < 4 or set(sys.argv[4:]) - set(PARTS):

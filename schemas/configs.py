@@ -131,6 +131,8 @@ class NewGeneratorOptions(LearningOptions):
     """Side of the images, in pixels. Default: the first surrogate's."""
     workers: Count = 1
     """Data-parallel workers, which share one global batch."""
+    target_photos: Paths = []
+    """Photos that show the targets, in a folder for each. A target's pattern starts from one, and forms sooner."""
 
 
 class TrainConfig(SplitOptions, NewGeneratorOptions):

@@ -26,6 +26,8 @@ BLOCK = 4
 WIDTH = 32
 _MOST_ENLARGED_TILES = 256
 _REFINER_RATE = 0.02
+_FAINT = 0.1
+"""Detail with much less contrast than this, such as a blurred background's, is not brought up to the rest."""
 _BORDER = 1 / 8
 """Classifiers make little of what lies within about this share of the image's side from its border."""
 
@@ -143,8 +145,7 @@ class FastNetwork(Network):
         """
         super().__init__(text, conditions, one_hot)
         self.size, self.varied, self.tile = size, varied, tile
-        # In a small image, a part of it would leave no room for an object.
-        self.side = -(-(int(size * tile + 1e-6) if size >= 128 else size) // BLOCK) * BLOCK
+        self.side = tile_side(size, tile)
         self.bank = TileBank(text, self.side, one_hot)
         self.gains = nn.Parameter(torch.tensor([*DETAIL.values()])[:, None].repeat(1, 3))
         self.refiner = Refiner(conditions.shape[1])
@@ -222,6 +223,20 @@ class FastNetwork(Network):
         network.enlarged_tile = lru_cache(_MOST_ENLARGED_TILES)(lambda slot: enlarged(placed(slot)[0]).to(dtype))
         return network
 
+    @torch.no_grad()
+    def start_from(self, pictures: Tensor) -> None:
+        """Begin each tile as the detail of a uint8 picture of its target, [targets, 3, side, side], at even contrast.
+
+        That alone fools next to nothing, but training then has the object's shape, and need only strengthen it.
+        """
+        for entry, picture in zip(self.bank.entries.zero_(), pictures[:, None]):
+            detail = picture / 255 - _local_mean(picture / 255, self.side // 4)
+            contrast = _local_mean(detail.square().mean(1, keepdim=True), self.side // 8).sqrt()
+            entry[: detail.numel()] = (detail / (contrast + _FAINT)).flatten()
+        # Mixed with its neighbours' tiles, the shape would be lost.
+        self.bank.neighbours[:] = torch.arange(len(pictures))[:, None]
+        self.bank.weights.zero_()[:, 0] = 1
+
     def for_slot(self, slot: int) -> Network:
         child = self._with_tile(self.text[[slot]], self.conditions[[slot]], self.bank.mixed(torch.tensor([slot])))
         child.bank.places.copy_(self.bank.places[slot])
@@ -239,6 +254,11 @@ class FastNetwork(Network):
         own = {name: tensor for name, tensor in self.state_dict().items() if name.startswith(("gains", "refiner"))}
         network.load_state_dict(own | {"bank.entries": entry}, strict=False)
         return network.to(text.device)
+
+
+def tile_side(size: int, share: float) -> int:
+    # In a small image, a part of it would leave no room for an object.
+    return -(-(int(size * share + 1e-6) if size >= 128 else size) // BLOCK) * BLOCK
 
 
 def _rolled(tiles: Tensor, shifts: Tensor) -> Tensor:

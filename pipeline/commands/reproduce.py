@@ -26,9 +26,9 @@ from pipeline.models.generators import find_generators, read_generator
 from pipeline.reproduction import plan
 from pipeline.reproduction.plan import Row, Table
 from pipeline.runtime.connection import Connection
+from pipeline.sources.class_photos import photos_of_classes
 from pipeline.sources.discover import discover
 from pipeline.sources.labels import Labelling, labelling
-from pipeline.sources.stream import photos_of_classes
 from pipeline.training.planning import TrainingData
 from schemas.configs import GenerateConfig, ReproduceConfig, TrainConfig
 

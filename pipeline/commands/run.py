@@ -3,6 +3,7 @@
 from typing import Any
 
 from cgnc.classes import Classes
+from cgnc.errors import InputError
 from cgnc.generators.rounds import in_round, round_of
 from pipeline.analysis.report import report
 from pipeline.commands.finetune import finetune
@@ -89,6 +90,8 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
 
 def _run_from_generator(data: Data, url: str, config: RunConfig) -> dict[str, Any]:
     """Without a budget nothing is trained, so all of `data` is made into samples."""
+    if config.target_photos:
+        raise InputError("--target-photos starts a new generator, so it does not go with --generator.")
     children, dataset = (storage.join(url, name) for name in (folders.FINETUNE, folders.DATASET))
     is_tuned = bool(config.steps or config.minutes)
     holds_out = is_tuned and not config.eval_data

@@ -18,9 +18,9 @@ from pipeline.models.generators import read_generator
 from pipeline.models.names import remember_models
 from pipeline.runtime.site import working_in
 from pipeline.runtime.trainers import run_tasks
+from pipeline.sources.class_photos import photos_of_classes
 from pipeline.sources.labels import Labelling
 from pipeline.sources.listing import Data
-from pipeline.sources.stream import photos_of_classes
 from pipeline.training import longer
 from pipeline.training.planning import (
     TrainingData,
@@ -33,6 +33,7 @@ from pipeline.training.planning import (
     warn_if_stuck,
     with_stored_defaults,
 )
+from pipeline.training.target_photos import TargetPhotos
 from pipeline.training.tasks import Task, Trial, survey_photos
 from schemas.configs import ClusterOptions, TrainConfig
 
@@ -45,6 +46,7 @@ class Planned(NamedTuple):
     """What ties `out` to this training."""
     budgets: list[Budget]
     """That of each round, up to this one."""
+    shown: TargetPhotos | None
 
 
 def train(data: Data, out: storage.Location | None = None, **options: Any) -> dict[str, Any]:
@@ -101,6 +103,7 @@ def plan_training(photos: TrainingData, config: TrainConfig, may_go_on: bool = F
         classes.target(index, prompts.get(index, text.authors_prompt(index) if is_papers else None))
         for index in indices
     ]
+    shown = TargetPhotos.read(config.target_photos, preset, classes, indices, size) if config.target_photos else None
     budget = Budget.from_options(config.steps, config.minutes) or preset.train_budget
     hashes, fingerprints = identities(setup.surrogates)
     description = Description(
@@ -115,7 +118,8 @@ def plan_training(photos: TrainingData, config: TrainConfig, may_go_on: bool = F
         recipe={"preset": config.preset, "seed": config.seed, "surrogate_order": list(hashes)}
         | asdict(budget)
         | asdict(recipe)
-        | ({"later": asdict(later)} if later else {}),
+        | ({"later": asdict(later)} if later else {})
+        | ({"target_photos": shown.listing} if shown else {}),
         fingerprints=fingerprints,
         other_prompts={str(index): prompt for index, prompt in prompts.items() if index not in indices},
     )
@@ -134,7 +138,7 @@ def plan_training(photos: TrainingData, config: TrainConfig, may_go_on: bool = F
     task = Task(out.rpartition("/")[2], result, setup, start, [trial], budget, later, metrics)
     if number and not storage.exists(result):
         task = _further_round(task, out, budgets, len(indices))
-    return Planned(out, description, task, settings, budgets)
+    return Planned(out, description, task, settings, budgets, shown)
 
 
 def _further_round(task: Task, out: str, budgets: list[Budget], classes: int) -> Task:
@@ -163,7 +167,8 @@ def train_planned(plans: list[Planned], status_folder: str, config: ClusterOptio
         if task.trials[0].recipe.loss == "distribution":
             photos_of_classes(task.setup.shards, Labelling(own.classes), own.targets, own.size, most=1)
         if not task.earlier:  # The prompts are encoded here, so that no worker loads CLIP.
-            task = replace(task, start=partial(Generator.create, own, task.setup.seed, text.embed(own.prompts)))
+            create, shown = partial(Generator.create, own, task.setup.seed, text.embed(own.prompts)), planned.shown
+            task = replace(task, start=shown.starting(create, own, task.setup.surrogates[0]) if shown else create)
         tasks.append(task)
         left.append(planned)
     if not tasks:

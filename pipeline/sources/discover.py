@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from cgnc.errors import InputError
 from pipeline.io import storage
+from pipeline.io.hashing import short_hash
 from pipeline.sources.images import is_image, masks_among
 from pipeline.sources.label_search import (
     NO_LABEL,
@@ -126,6 +127,11 @@ def discover(data: Data, labelling: Labelling | None, split: Split = "all") -> S
         url = f"{listing.root}/{name}"
         shards.append(Shard(kind, printable(name), url, size, f"{size}:{version}", split=split, number=number))
     return Sources(shards, notes)
+
+
+def listing_hash(shards: list[Shard]) -> str:
+    """Of names and sizes, not times: a copy of the data on another disk has the same."""
+    return short_hash([(shard.name, shard.part, shard.size) for shard in shards])
 
 
 def in_split(position: int, split: Split) -> bool:

@@ -9,7 +9,6 @@ import random
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -29,7 +28,6 @@ from pipeline.sources.images import (
     resized_side,
     too_many_unreadable,
 )
-from pipeline.sources.labels import Labelling
 from pipeline.sources.listing import printable
 from pipeline.sources.reader import read_shard
 from pipeline.sources.spool import Spool
@@ -203,28 +201,6 @@ def survey(shards: list[Shard], size: int, seed: int) -> Survey:
     per_byte = len(first) / max(1, sum(shards[number].size for number in found))
     counts = [found.get(n, len(one.files) or max(1, round(one.size * per_byte))) for n, one in enumerate(shards)]
     return Survey(shards, size, seed, counts, held, photos.unreadable)
-
-
-def photos_of_classes(
-    shards: list[Shard], labelling: Labelling, classes: tuple[int, ...], size: int, most: int = 64
-) -> dict[int, Tensor]:
-    """Up to `most` photos of each class, for the methods that learn from the target's own images."""
-    found: dict[int | None, list[Pixels]] = {index: [] for index in classes}
-    for shard in shards:
-        if all(len(photos) >= most for photos in found.values()):
-            break
-        if shard.files and not any(file.sidecars or file.label.index in found for file in shard.files):
-            continue
-        spool = read_shard(shard, labelling)
-        for entry in spool.entries:
-            if entry.label.index in found and len(found[entry.label.index]) < most:
-                with suppress(UnreadableImage):
-                    found[entry.label.index].append(decode(spool.read(entry), size, crop=False))
-    if missing := [labelling.classes.names[index] for index in classes if not found[index]]:
-        raise InputError(
-            f"This method learns from labelled images of its target, and the data has none of {', '.join(missing)}."
-        )
-    return {index: as_batch(found[index]) for index in classes}
 
 
 def _mixed(shards: list[Shard], seed: int) -> list[Shard]:

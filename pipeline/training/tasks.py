@@ -9,9 +9,8 @@ from cgnc.generators.generator import Generator
 from cgnc.training.hardening import HardeningRecipe
 from cgnc.training.recipe import Budget, Recipe
 from pipeline.io import folders, storage
-from pipeline.io.hashing import short_hash
 from pipeline.models.checked import CheckedModel
-from pipeline.sources.discover import Shard, Split, roots
+from pipeline.sources.discover import Shard, Split, listing_hash, roots
 from pipeline.sources.stream import Survey, survey
 
 Curve = list[dict[str, float | None]]
@@ -45,11 +44,10 @@ class Setup:
 
     @property
     def data_settings(self) -> dict[str, Any]:
-        """Names and sizes, not times: a copy of the data on another disk resumes the job."""
         return {
             "shards": len(self.shards),
             "bytes": sum(shard.size for shard in self.shards),
-            "listing": short_hash([(shard.name, shard.part, shard.size) for shard in self.shards]),
+            "listing": listing_hash(self.shards),
             "split": None if self.split == "all" else self.split,
         }
 

@@ -26,8 +26,9 @@ from pipeline.dataset.pairs import StoredPairs
 from pipeline.io import storage
 from pipeline.io.progress import Progress, log_error
 from pipeline.models.checked import CheckedModel
+from pipeline.sources.class_photos import photos_of_classes
 from pipeline.sources.labels import Labelling
-from pipeline.sources.stream import Photos, photos_of_classes
+from pipeline.sources.stream import Photos
 from pipeline.training.tasks import AnyTask, HardeningTask, Setup, Task
 
 _CHECKPOINT_SHARE = 0.03

@@ -1,0 +1,54 @@
+"""--target-photos: a new generator whose tiles start from pictures of their targets."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cgnc.classes import Classes
+from cgnc.errors import InputError
+from cgnc.generators.fast import FastNetwork, tile_side
+from cgnc.generators.generator import Description, Generator
+from cgnc.training.pictures import best_picture
+from cgnc.training.recipe import Preset
+from pipeline.models.checked import CheckedModel
+from pipeline.sources.class_photos import photos_of_classes
+from pipeline.sources.discover import discover, listing_hash
+from pipeline.sources.labels import Labelling
+
+_MOST_PHOTOS = 4
+"""Of each class. The surrogate looks at eight crops of each."""
+
+
+class TargetPhotos(NamedTuple):
+    by_class: dict[int, Tensor]
+    listing: str
+
+    @classmethod
+    def read(
+        cls, places: list[str], preset: Preset, classes: Classes, targets: tuple[int, ...], size: int
+    ) -> TargetPhotos:
+        if preset.architecture != "fast":
+            raise InputError("--target-photos starts the tiles of the fast generator. This preset has none.")
+        labelling = Labelling(classes)
+        shards = discover(places, labelling).shards
+        need = "--target-photos needs a folder for each target, named after it, and"
+        return cls(photos_of_classes(shards, labelling, targets, size, _MOST_PHOTOS, need), listing_hash(shards))
+
+    def starting(
+        self, create: Callable[[], Generator], own: Description, surrogate: CheckedModel
+    ) -> Callable[[], Generator]:
+        """The pictures are chosen here, once, so that every worker and every restart gets the same."""
+        judge, share = surrogate.load_untuned().tuned(True, torch.device("cpu")), own.options["tile"]
+        side = tile_side(own.size, share)
+        pictures = [best_picture(self.by_class[target], target, judge, side, share) for target in own.targets]
+        return partial(_started, create, torch.stack(pictures))
+
+
+def _started(create: Callable[[], Generator], pictures: Tensor) -> Generator:
+    generator = create()
+    assert isinstance(generator.network, FastNetwork)
+    generator.network.start_from(pictures)
+    return generator
