@@ -46,6 +46,9 @@ class MAN(_BlindEncoder):
         self.gate = nn.Sequential(
             nn.Linear(conditions.shape[1], WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.Sigmoid()
         )
+        # With torch's own start, every gate is near a half whatever the label. This one sets the targets apart.
+        nn.init.normal_(self.gate.get_parameter("0.weight"))
+        nn.init.kaiming_normal_(self.gate.get_parameter("2.weight"))
 
     def merge(self, features: Tensor, condition: Tensor) -> Tensor:
         return features * self.gate(condition)[..., None, None]
