@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 # `network` needs only what cgnc/ needs, so it runs on a bare GPU machine.
-NAMES = ["network", "generate", "victims", "interfaces", "scale", "queries", "inputs", "feeding"]
+NAMES = ["network", "generate", "victims", "start_up", "interfaces", "scale", "queries", "inputs", "feeding"]
 
 cpuinfo = Path("/proc/cpuinfo")
 cpu = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None

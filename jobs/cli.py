@@ -1,11 +1,13 @@
 """The `cgnc` command. Each subcommand calls the function of its name in `pipeline`, and prints the result."""
 
+import gc
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -61,10 +63,25 @@ def _add_command[C: configs.Options](
     """A command that passes its one argument and its flags to a function of `pipeline`, and shows the result."""
 
     def command(given: Any, /, *, config: Config = None, options: C | None = None) -> None:
-        show(getattr(pipeline, function or name)(given, **_given(options, config)))
+        show(_call(function or name, given, _given(options, config), issubclass(kind, configs.RayOptions)))
 
     command.__annotations__ = {"given": argument, "config": Config, "options": Annotated[kind | None, FLAGS]}
     app.command(command, name=name, help=summary)
+
+
+def _call(name: str, argument: Any, options: dict[str, Any], uses_ray: bool) -> Any:
+    """Import a function of `pipeline`, which takes seconds, and call it. An embedded Ray gets ready meanwhile."""
+    from pipeline.runtime import embedded
+
+    has_no_use = options.get("dry_run") or options.get("address") or os.environ.get("RAY_ADDRESS")
+    prepares = uses_ray and embedded.FORKS_WORKERS and not has_no_use
+    with embedded.prepared(needs_timm=options.get("victims") != ["none"]) if prepares else nullcontext():
+        # The imports make many objects that last. Looking for garbage among them would take over a second in all.
+        gc.disable()
+        function = getattr(pipeline, name)
+        gc.freeze()
+        gc.enable()
+        return function(argument, **options)
 
 
 def demo(*, out: Out = "cgnc-demo", address: str | None = None, device: str = "auto", verbose: Verbose = False) -> None:

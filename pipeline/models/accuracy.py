@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import batched, islice
 
 import numpy as np
-from scipy.special import bdtr, bdtrc
 
 from cgnc.classifiers.classifier import Classifier, ModelFailure
 from cgnc.errors import InputError
@@ -57,6 +56,8 @@ def stored_exam(dataset: Dataset) -> Exam:
 
 def check_accuracy(classifier: Classifier, exam: Exam, size: int, is_as_published: bool) -> None:
     """Refuse a model that does far better with another normalisation, or no better than chance."""
+    from scipy.special import bdtr, bdtrc  # Slow to import, and a job without victims does not need it.
+
     reached = set(classifier.mapping.tolist())
     chance = 1 / len(reached)
     if not is_as_published and classifier.network is not None:
@@ -79,6 +80,8 @@ def check_accuracy(classifier: Classifier, exam: Exam, size: int, is_as_publishe
 
 
 def _check_normalisation(classifier: Classifier, exam: Exam, size: int, chance: float) -> None:
+    from scipy.special import bdtr
+
     def hits(count: int) -> np.ndarray:
         return np.array([prediction == label for prediction, label in islice(_answers(classifier, exam, size), count)])
 

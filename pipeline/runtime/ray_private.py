@@ -1,11 +1,15 @@
 """Every use of a name that Ray does not promise to keep. Check this file before raising the bound on Ray's version."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import json
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import ray
-from ray._private import ray_constants, worker
+from ray._private import node, parameter, ray_constants, utils, worker
+from ray._private.workers import setup_worker
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
 from cgnc.overrides import attribute_set
@@ -21,6 +25,37 @@ def without_uv_environments() -> AbstractContextManager[None]:
 
 def on_loopback() -> AbstractContextManager[None]:
     return attribute_set(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+@contextmanager
+def lean_node(worker_starter: str | None) -> Iterator[None]:
+    """For an embedded Ray: it has no autoscaler and no API server, and ends without waiting for its processes.
+
+    `worker_starter` is a script that gets each worker's command line.
+    """
+    parameters = partial(parameter.RayParams, no_monitor=True, setup_worker_path=worker_starter)
+    start, kill = node.Node.start_ray_processes, node.Node.kill_all_processes
+
+    def start_and_import(one: node.Node) -> None:
+        start(one)
+        import_module("ray.data")  # Ray would only wait for the node now.
+
+    with (
+        attribute_set(parameter, "RayParams", parameters),
+        # As if only plain `ray` were installed, its agent then loads no modules and serves no metrics.
+        attribute_set(utils, "get_dashboard_dependency_error", ImportError),
+        attribute_set(node.Node, "start_api_server", lambda *_, **__: None),
+        attribute_set(node.Node, "start_ray_processes", start_and_import),
+        attribute_set(node.Node, "kill_all_processes", lambda one, **_: kill(one, check_alive=False, wait=True)),
+    ):
+        yield
+
+
+def apply_runtime_environment(arguments: list[str]) -> list[str]:
+    """Set the variables that a worker's command line asks for, and return the rest of it. Ours ask for nothing else."""
+    known, rest = setup_worker.parser.parse_known_args(arguments)
+    utils.update_envs(json.loads(known.serialized_runtime_env_context or "{}").get("env_vars", {}))
+    return rest
 
 
 def worker_output_to(write: Callable[[str], None]) -> AbstractContextManager[None]:
@@ -59,6 +94,6 @@ def is_refused(group: Any) -> bool:
     return any(request.details.startswith(group.id.hex()) for request in refused)
 
 
-def hand_on_each_block(context: ray.data.DataContext) -> None:
+def hand_on_each_block(context: Any) -> None:
     """A task would otherwise hold several of its blocks before the next stage gets one."""
     context._max_num_blocks_in_streaming_gen_buffer = 1

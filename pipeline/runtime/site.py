@@ -10,18 +10,9 @@ from cgnc.errors import InputError
 from pipeline.io import folders, storage
 from pipeline.io.progress import Progress
 from pipeline.io.sole_writer import sole_writer
-from pipeline.runtime import resources
+from pipeline.runtime import environments, resources
 from pipeline.runtime.connection import Connection, is_embedded
 from schemas.configs import RayOptions
-
-# glibc hands large tensors back to the kernel and faults them in again on every step.
-# These keep freed memory in one heap, Arrow's too.
-_ALLOCATOR = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "ARROW_DEFAULT_MEMORY_POOL": "system",
-}
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,7 @@ class Site:
 
     def environment(self, workers: resources.Workers) -> dict[str, str]:
         """Ray limits a worker to the GPU that it reserved, but leaves all in view of one that reserved none."""
-        return _ALLOCATOR | ({} if workers.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        return environments.ALLOCATOR | ({} if workers.gpus else {"CUDA_VISIBLE_DEVICES": ""})
 
     def settle(self, workers: resources.Workers, progress: Progress) -> None:
         """On a worker, before its work. Its node may have come up after the job started."""

@@ -11,7 +11,7 @@ from cgnc.classifiers.classifier import Classifier
 from cgnc.classifiers.loading import ModelSpec
 from cgnc.errors import InputError
 from cgnc.self_test import self_test
-from pipeline.runtime import connection
+from pipeline.runtime import connection, embedded, environments
 from tests.support import RESNET, write
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
@@ -29,8 +29,9 @@ def test_device_cuda_is_refused_before_ray_starts(inputs, tmp_path, monkeypatch)
 @no_gpu
 def test_a_mac_gets_its_own_loopback_and_no_gpu_and_windows_is_refused(monkeypatch):
     monkeypatch.setattr("sys.platform", "darwin")
-    on_a_mac = runpy.run_path(connection.__file__)
-    assert on_a_mac["_ONE_MACHINE"]["GLOO_SOCKET_IFNAME"] == "lo0" and on_a_mac["_gpus"]() == 0
+    on_a_mac = runpy.run_path(embedded.__file__) | runpy.run_path(environments.__file__)
+    assert on_a_mac["ONE_MACHINE"]["GLOO_SOCKET_IFNAME"] == "lo0" and on_a_mac["_gpus"]() == 0
+    assert not on_a_mac["FORKS_WORKERS"]
     monkeypatch.setattr("sys.platform", "win32")
     with pytest.raises(InputError, match="train does not run on Windows"):
         pipeline.train("photos", "out")

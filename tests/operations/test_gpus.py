@@ -11,15 +11,15 @@ from tests.support import ROOT, table, write
 SCRIPT = """
 import os, sys
 import pipeline
-from pipeline.runtime import connection
-os.environ.update(connection._ONE_MACHINE)
+from pipeline.runtime import connection, embedded, environments
+os.environ.update(environments.ONE_MACHINE)
 import ray
 
 def pretend():
     from pipeline.runtime import site
     site.require_cuda = lambda: None
 
-connection._gpus, init = lambda: 1, ray.init
+embedded._gpus, init = lambda: 1, ray.init
 ray.init = lambda runtime_env, **rest: init(runtime_env=runtime_env | {"worker_process_setup_hook": pretend}, **rest)
 data, out, parent, spy = sys.argv[1:]
 with connection.Connection(None):
