@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from cgnc.classes import Classes
@@ -15,6 +15,7 @@ from pipeline.dataset.layout import Dataset
 from pipeline.io import storage
 from pipeline.models.accuracy import Exam, check_accuracy
 from pipeline.models.names import load_classifier, resolve
+from pipeline.models.remembered import remembered
 from pipeline.models.stored_answers import check_same_answers
 from schemas.manifest import VictimRecord
 
@@ -196,4 +197,9 @@ def _inspect(spec: ModelSpec, demands: Demands, precision: str, is_surrogate: bo
     )
 
 
-_inspect_once = lru_cache(32)(_inspect)
+@lru_cache(32)
+def _inspect_once(spec: ModelSpec, demands: Demands, precision: str, is_surrogate: bool) -> CheckedModel:
+    inspect = partial(_inspect, spec, demands, precision, is_surrogate)
+    if demands.exam:
+        return inspect()
+    return remembered(CheckedModel, spec, (demands, precision, is_surrogate), inspect)
