@@ -165,6 +165,7 @@ _FAST = Recipe(
     warm_share=0.6,
     zoom=(0.7, 1.3),
     warp=0.15,
+    softness=0.6,
     least_eps=16,
     ensemble="first",
     balance=True,

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_DEEP = 12
-"""A feature map is deep when the image's side is this many times its own, as in ResNet's last two stages."""
+_DEEP = 6
+"""A feature map is deep when the image's side is this many times its own, as in ResNet's last three stages."""
 
 
 class SoftReLUs(TorchFunctionMode):

@@ -222,8 +222,8 @@ def test_soft_relus_change_only_the_gradient_of_deep_maps(inplace):
         assert torch.equal(result, x.relu()) and torch.equal(given, result) == inplace
         return torch.autograd.grad(result.sum(), x)[0].flatten().tolist()
 
-    assert through(side=16) == [0, 0, 1, 1]
-    assert through(side=32) == pytest.approx([0, 0.45, 0.55, 1], abs=0.01)
+    assert through(side=8) == [0, 0, 1, 1]
+    assert through(side=16) == pytest.approx([0, 0.45, 0.55, 1], abs=0.01)
 
 
 def test_a_loss_that_is_not_finite_stops_before_any_checkpoint(surrogate):
