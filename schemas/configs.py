@@ -120,6 +120,8 @@ class LearningOptions(BudgetOptions, ClusterOptions, OutputOptions):
     """CLIP prompts by class, in place of "a photo of a NAME"."""
     recipe: dict[str, Any] = {}
     """Fields of the preset's recipe to change. See docs/training.md."""
+    target_photos: Paths = []
+    """Photos that show the targets, in a folder for each. A new target's pattern starts from one, and forms sooner."""
 
 
 class NewGeneratorOptions(LearningOptions):
@@ -131,8 +133,6 @@ class NewGeneratorOptions(LearningOptions):
     """Side of the images, in pixels. Default: the first surrogate's."""
     workers: Count = 1
     """Data-parallel workers, which share one global batch."""
-    target_photos: Paths = []
-    """Photos that show the targets, in a folder for each. A target's pattern starts from one, and forms sooner."""
 
 
 class TrainConfig(SplitOptions, NewGeneratorOptions):

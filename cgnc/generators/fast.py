@@ -24,6 +24,8 @@ DETAIL = {2: 8.0, 8: 16.0}
 NEIGHBOURS = 8
 BLOCK = 4
 WIDTH = 32
+FIRST_TILE = 0.5
+"""The tile's side in format 1, as a share of the image's."""
 _MOST_ENLARGED_TILES = 256
 _REFINER_RATE = 0.02
 _FAINT = 0.1
@@ -137,7 +139,7 @@ class FastNetwork(Network):
         size: int,
         one_hot: bool = False,
         varied: bool = False,
-        tile: float = 0.5,
+        tile: float = FIRST_TILE,
     ) -> None:
         """With `varied`, each sample lays the tile out in its own way. `tile` is its side, as a share of `size`.
 

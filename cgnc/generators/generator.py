@@ -231,7 +231,10 @@ class Generator:
             index = own.classes.find(target)
             if index not in own.targets:
                 listed = ", ".join(own.names[:20]) + (", ..." if len(own.names) > 20 else "")
-                raise InputError(f"This generator was not trained for {own.classes.names[index]!r}. It has {listed}.")
+                raise InputError(
+                    f"This generator was not trained for {own.classes.names[index]!r}. It has {listed}. "
+                    "`cgnc finetune --targets` makes one for another class."
+                )
             slots[target] = own.targets.index(index)
         return torch.tensor([slots[target] for target in wanted], dtype=torch.long)
 

@@ -24,6 +24,7 @@ from pipeline.runtime.site import working_in
 from pipeline.runtime.trainers import run_tasks
 from pipeline.sources.listing import Data
 from pipeline.training import longer, planning
+from pipeline.training.target_photos import TargetPhotos, started
 from pipeline.training.tasks import Setup, Task, Trial
 from schemas.configs import FinetuneConfig
 
@@ -68,12 +69,19 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
         "data": setup.data_settings,
         "prompts": config.prompts,
         "validation_model": setup.judge and setup.judge.name,
+        "target_photos": bool(config.target_photos) or None,
         # With steps, a class's training does not depend on the others, so more targets extend the output.
         "targets": sorted(indices) if whole.seconds else None,
     }
     missing = [own.target(index, prompts.get(index)) for index in indices if _file_name(index, number) not in stored]
     settings = settings if missing and not number else planning.with_stored_defaults(url, settings, config)
     check_folder(url, settings)
+    shown = None
+    if config.target_photos:
+        if set(indices) <= set(own.targets):
+            raise InputError("--target-photos is for targets that the parent lacks, and it has all of these.")
+        if new := tuple(target.index for target in missing if target.index not in own.targets):
+            shown = TargetPhotos.read(config.target_photos, preset, own.classes, new, own.size)
     if config.dry_run:
         parallel = config.parallel or resources.DEFAULT_WORKERS
         return {"classes": len(indices), "to do": len(missing), "budget": str(whole), "parallel": parallel}
@@ -81,7 +89,7 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
     if missing:
         if not setup.survey.held_out and setup.judge:
             raise InputError("--mask-ratio auto needs held-out photos, and so at least 8 photos.")
-        embeddings = _new_embeddings(parent, missing)
+        embeddings, pictures = _new_embeddings(parent, missing), shown.pictures(own, surrogates[0]) if shown else {}
         say_notes(setup.notes)
         with working_in(url, [parent_url, *setup.paths], config) as site:
             at_once = site.fit(config.parallel, len(indices)).count
@@ -98,6 +106,8 @@ def finetune(data: Data, out: storage.Location | None = None, **options: Any) ->
                     whole,
                     [],
                 )
+                if target.index in pictures:
+                    start = partial(started, start, {target.index: pictures[target.index]})
                 if done := [one for one in range(number) if _file_name(target.index, one) in stored]:
                     file = storage.join(folder, _file_name(target.index, done[-1]))
                     start, left = (

@@ -90,10 +90,10 @@ def run(data: Data, out: storage.Location | None = None, **options: Any) -> dict
 
 def _run_from_generator(data: Data, url: str, config: RunConfig) -> dict[str, Any]:
     """Without a budget nothing is trained, so all of `data` is made into samples."""
-    if config.target_photos:
-        raise InputError("--target-photos starts a new generator, so it does not go with --generator.")
     children, dataset = (storage.join(url, name) for name in (folders.FINETUNE, folders.DATASET))
     is_tuned = bool(config.steps or config.minutes)
+    if config.target_photos and not is_tuned:
+        raise InputError("--target-photos starts a training, so with --generator it needs --steps or --minutes.")
     holds_out = is_tuned and not config.eval_data
     own = read_generator(first := find_generators(config.generator)[0]).description
     victims = config.victims

@@ -33,7 +33,7 @@ from pipeline.training.planning import (
     warn_if_stuck,
     with_stored_defaults,
 )
-from pipeline.training.target_photos import TargetPhotos
+from pipeline.training.target_photos import TargetPhotos, started
 from pipeline.training.tasks import Task, Trial, survey_photos
 from schemas.configs import ClusterOptions, TrainConfig
 
@@ -167,8 +167,9 @@ def train_planned(plans: list[Planned], status_folder: str, config: ClusterOptio
         if task.trials[0].recipe.loss == "distribution":
             photos_of_classes(task.setup.shards, Labelling(own.classes), own.targets, own.size, most=1)
         if not task.earlier:  # The prompts are encoded here, so that no worker loads CLIP.
-            create, shown = partial(Generator.create, own, task.setup.seed, text.embed(own.prompts)), planned.shown
-            task = replace(task, start=shown.starting(create, own, task.setup.surrogates[0]) if shown else create)
+            task = replace(task, start=partial(Generator.create, own, task.setup.seed, text.embed(own.prompts)))
+            if shown := planned.shown:
+                task = replace(task, start=partial(started, task.start, shown.pictures(own, task.setup.surrogates[0])))
         tasks.append(task)
         left.append(planned)
     if not tasks:

@@ -1,7 +1,6 @@
-"""--target-photos: a new generator whose tiles start from pictures of their targets."""
+"""--target-photos: the tiles of new targets start from pictures of them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from cgnc.classes import Classes
 from cgnc.errors import InputError
-from cgnc.generators.fast import FastNetwork, tile_side
+from cgnc.generators.fast import FIRST_TILE, FastNetwork, tile_side
 from cgnc.generators.generator import Description, Generator
 from cgnc.training.pictures import best_picture
 from cgnc.training.recipe import Preset
@@ -37,18 +36,16 @@ class TargetPhotos(NamedTuple):
         need = "--target-photos needs a folder for each target, named after it, and"
         return cls(photos_of_classes(shards, labelling, targets, size, _MOST_PHOTOS, need), listing_hash(shards))
 
-    def starting(
-        self, create: Callable[[], Generator], own: Description, surrogate: CheckedModel
-    ) -> Callable[[], Generator]:
-        """The pictures are chosen here, once, so that every worker and every restart gets the same."""
-        judge, share = surrogate.load_untuned().tuned(True, torch.device("cpu")), own.options["tile"]
+    def pictures(self, own: Description, surrogate: CheckedModel) -> dict[int, Tensor]:
+        """By target. They are chosen on the driver, so that every worker gets the same."""
+        judge, share = surrogate.load_untuned().tuned(True, torch.device("cpu")), own.options.get("tile", FIRST_TILE)
         side = tile_side(own.size, share)
-        pictures = [best_picture(self.by_class[target], target, judge, side, share) for target in own.targets]
-        return partial(_started, create, torch.stack(pictures))
+        return {target: best_picture(photos, target, judge, side, share) for target, photos in self.by_class.items()}
 
 
-def _started(create: Callable[[], Generator], pictures: Tensor) -> Generator:
+def started(create: Callable[[], Generator], pictures: dict[int, Tensor]) -> Generator:
+    """The generator that `create` makes, with each tile begun from its target's picture."""
     generator = create()
     assert isinstance(generator.network, FastNetwork)
-    generator.network.start_from(pictures)
+    generator.network.start_from(torch.stack([pictures[target] for target in generator.description.targets]))
     return generator

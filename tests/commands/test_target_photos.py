@@ -49,13 +49,30 @@ def test_each_tile_starts_from_its_own_targets_photo_alone(embedded, inputs, opt
         pipeline.train(inputs / "shards", tmp_path / "out", recipe={"learning_rate": 1e-4}, **options)
 
 
+def test_fine_tuning_starts_a_new_target_from_its_photo_and_a_known_one_from_the_parent(
+    embedded, inputs, options, tmp_path
+):
+    parent = cgnc.load(inputs / "parent.safetensors")
+    options |= {"generator": inputs / "parent.safetensors", "recipe": {"learning_rate": 1e-5}}
+    pipeline.finetune(inputs / "shards", tmp_path / "out", **options | {"targets": "tabby,sea lion"})
+    new, known = (
+        cgnc.load(tmp_path / f"out/generators/{target}.safetensors").network.bank(torch.arange(1))[0].detach()
+        for target in (281, 150)
+    )
+    assert new.diff(dim=2).abs().sum() > 100 * new.diff(dim=1).abs().sum()
+    assert torch.allclose(known, parent.network.bank(torch.tensor([parent.description.targets.index(150)])), atol=1e-3)
+
+    with pytest.raises(InputError, match="targets that the parent lacks"):
+        pipeline.finetune(inputs / "shards", tmp_path / "other", **options | {"targets": "sea lion"})
+
+
 @pytest.mark.parametrize(
     ("command", "changes", "message"),
     [
         ("train", {"targets": "tabby,fig"}, "a folder for each target, named after it, and has none of fig"),
         ("run", {"targets": "tabby,fig", "victims": "none"}, "has none of fig"),
         ("train", {"preset": "paper"}, "This preset has none"),
-        ("run", {"generator": "any"}, "does not go with --generator"),
+        ("run", {"generator": "any", "steps": None}, "needs --steps or --minutes"),
     ],
 )
 def test_what_cannot_start_from_the_photos_is_refused(inputs, options, tmp_path, command, changes, message):
