@@ -16,6 +16,7 @@ from tests.support import RESNET, ROOT, cgnc, free_port, write
 def cli(capsys, monkeypatch):
     def run(*arguments):
         monkeypatch.setattr("signal.signal", lambda *_: None)
+        monkeypatch.setattr("gc.freeze", lambda: None)
         monkeypatch.setattr(sys, "argv", ["cgnc", *map(str, arguments)])
         monkeypatch.setattr("pipeline.runtime.connection.Connection.start", lambda *_: pytest.fail("Ray was started"))
         try:

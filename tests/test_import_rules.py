@@ -100,3 +100,8 @@ import cgnc.training.loop
 def test_questions_import_neither_torch_nor_ray(dataset, arguments):
     arguments = [str(dataset) if argument == "DATASET" else argument for argument in arguments]
     assert not loaded_by(f"sys.argv[1:] = {arguments!r}\nfrom jobs.cli import main\nmain()") & {"torch", "ray"}
+
+
+def test_no_command_imports_timm_or_triton_before_it_runs():
+    """Both take seconds. The command line also freezes what is imported by then, which triton reports as leaks."""
+    assert not loaded_by("from pipeline import *") & {"timm", "triton"}

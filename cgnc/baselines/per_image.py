@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.transforms.v2.functional import gaussian_blur
 
 from cgnc.baselines.limits import Noise, WhiteBox
 from cgnc.classifiers.classifier import Classifier
@@ -81,6 +80,8 @@ class PerImageAttack:
                 loss = torch.stack([LOSSES[method.loss](surrogate(shown), targets) for surrogate in self.surrogates])
                 (gradient,) = torch.autograd.grad(loss.sum(), delta)
             if method.smoothed:
+                from torchvision.transforms.v2.functional import gaussian_blur  # Seconds to import.
+
                 gradient = gaussian_blur(gradient, [5, 5], [1.0, 1.0])
             momentum += F.normalize(gradient.flatten(1), p=1, eps=1e-30).view(gradient.shape)
             delta = (pixels + (delta.detach() - method.step * momentum.sign()).clamp(-eps, eps)).clamp(0, 255) - pixels

@@ -58,7 +58,7 @@ def started(options: dict[str, Any]) -> Iterator[None]:
         # Ray starts its workers through a shell and does not quote Python's path, which may have a space in it.
         # Only then is it stated, since the workers that Ray starts in advance are of no use to a job that states one.
         workers = {} if (quoted := shlex.quote(sys.executable)) == sys.executable else {"py_executable": quoted}
-        with environments.changed(variables):
+        with environments.changed(variables | {fork_client.OTHERWISE_VARIABLE: ray_private.WORKER_STARTER}):
             ray.init(address="local", include_dashboard=False, runtime_env=workers, num_gpus=_gpus(), **options)
         yield
 

@@ -6,7 +6,7 @@ import socket
 import sys
 from contextlib import suppress
 
-SERVER_VARIABLE = "CGNC_FORK_SERVER"
+SERVER_VARIABLE, OTHERWISE_VARIABLE = "CGNC_FORK_SERVER", "CGNC_RAYS_WORKER_STARTER"
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
         if server.recv(1):  # The worker has started.
             sys.exit(len(server.recv(1)))
     # The server has refused or is gone, as when memory ran out, so the worker starts in Ray's own way.
-    os.execv(sys.executable, [sys.executable, "-m", "ray._private.workers.setup_worker", *sys.argv[1:]])
+    os.execv(sys.executable, [sys.executable, os.environ[OTHERWISE_VARIABLE], *sys.argv[1:]])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
 from cgnc.overrides import attribute_set
 
+WORKER_STARTER = setup_worker.__file__
+"""The script to which Ray itself gives a worker's command line."""
+
 
 def without_uv_environments() -> AbstractContextManager[None]:
     """Under `uv run`, Ray would upload the current directory and build each worker an environment from it.
