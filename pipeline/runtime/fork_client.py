@@ -15,7 +15,8 @@ def main() -> None:
         socket.send_fds(server, [b"\n"], [0, 1, 2])
         server.sendall(json.dumps([sys.argv[1:], dict(os.environ)]).encode() + b"\n")
         if server.recv(1):  # The worker has started.
-            sys.exit(len(server.recv(1)))
+            server.recv(1)  # It says nothing more, so this returns when it ends.
+            return
     # The server has refused or is gone, as when memory ran out, so the worker starts in Ray's own way.
     os.execv(sys.executable, [sys.executable, os.environ[OTHERWISE_VARIABLE], *sys.argv[1:]])
 

@@ -16,6 +16,8 @@ def main(folder: str, scratch: str, fork_server: str) -> None:
     sys.stdin.readline()
     session = f"{os.path.realpath(folder)}/ray/session_"
     for process in psutil.process_iter(["cmdline"]):
+        if process.pid == os.getpid():  # It names the server's address too.
+            continue
         command = process.info["cmdline"] or [""]
         with suppress(psutil.Error):
             # Ray's agents and workers retitle themselves. What shows them to be ours is a log in our private folder.
