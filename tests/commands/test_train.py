@@ -53,7 +53,7 @@ def test_two_workers_share_each_batch_and_give_one_usable_generator(embedded, bu
         "surrogates": f"{write(tmp_path / 'spy.py', SPY)}:surrogate",
         "targets": "barometer,swing",
         "minutes": 0.1,
-        "recipe": {"batch": 5, "contrast": (1, 1), "zoom": (1, 1), "warp": 0},
+        "recipe": {"batch": 5, "contrast": (1, 1), "zoom": (1, 1), "warp": 0, "softness": 0},
     }
     shards = write_shards(f"{bucket}/in")
     result = pipeline.train(shards, f"{bucket}/out", workers=2, **options)
