@@ -1,6 +1,7 @@
 """Every use of a name that Ray does not promise to keep. Check this file before raising the bound on Ray's version."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -42,6 +43,10 @@ def lean_node(worker_starter: str | None) -> Iterator[None]:
     def start_and_import(one: node.Node) -> None:
         start(one)
         import_module("ray.data")  # Ray would only wait for the node now.
+        for _ in range(100):  # And it would look for it only once a second.
+            if one.get_gcs_client().get_all_node_info(timeout=10):
+                break
+            time.sleep(0.02)
 
     with (
         attribute_set(parameter, "RayParams", parameters),
